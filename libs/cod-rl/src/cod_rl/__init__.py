@@ -1,0 +1,1 @@
+"""GRPO with a world-imagination reward, for any token policy."""

@@ -1,0 +1,1 @@
+"""Reads robot and human recordings in place, as training windows."""

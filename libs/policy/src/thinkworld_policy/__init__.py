@@ -1,0 +1,1 @@
+"""The ThinkWorld model, its prompt, its checkpoint and its runtime."""

@@ -1,0 +1,1 @@
+"""Records demonstrations and evaluates any policy in closed loop."""
