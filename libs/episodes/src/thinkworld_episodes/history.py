@@ -1,0 +1,40 @@
+"""Which earlier frames a policy sees. Training and deployment both call this one function."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+# Times this close are the same instant: `k / rate` and `i / fps` round differently.
+SAME_TIME = 1e-6
+
+
+def history_indices(
+    times: Sequence[float] | NDArray[np.floating], now: float, rate: float, limit: int
+) -> list[int]:
+    """Picks history frames on the grid `k / rate`, oldest first.
+
+    `times` holds the ascending seconds since the episode's start of the frames at hand. Each grid point
+    strictly before `now` takes the nearest frame before `now`, the earlier of two equally near. No frame is
+    repeated, and the newest `limit` are kept. The cost is `limit` binary searches.
+    """
+    if not rate > 0:
+        raise ValueError(f"The history rate must be positive, not {rate}.")
+    end = bisect_left(times, now - SAME_TIME)
+    point = math.ceil((now - SAME_TIME) * rate) - 1
+    picked: list[int] = []
+    while end > 0 and point >= 0 and len(picked) < limit:
+        target = point / rate
+        index = bisect_left(times, target, 0, end)
+        if index == end or (index > 0 and target - times[index - 1] <= times[index] - target + SAME_TIME):
+            index -= 1
+        if not picked or index < picked[-1]:
+            picked.append(index)
+        if index == 0:
+            break
+        # Every grid point after the midpoint would pick this frame again.
+        midpoint = (times[index - 1] + times[index] + SAME_TIME) / 2
+        point = min(point - 1, math.floor(midpoint * rate))
+    return picked[::-1]
