@@ -1,0 +1,78 @@
+"""What a window's channels mean, and how much error each may carry."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+Kind = Literal["wrist", "values"]
+WRIST_CHANNELS = (6, 12)
+
+# The paper's fixed scales. An error budget makes their size irrelevant; their ratio sets the default
+# price of a radian against a metre.
+TRANSLATION_SCALE = 0.3448
+ROTATION_SCALE = 0.9119
+RADIANS_PER_METRE = ROTATION_SCALE / TRANSLATION_SCALE
+
+
+@dataclass(frozen=True)
+class ErrorBudget:
+    """The most RMS error that any one window may have after a round trip.
+
+    `wrist`: `tolerance` (m) and `rotation_tolerance` (rad) bound the two figures of `path_errors`.
+    `values`: `tolerance` bounds the error of the values themselves, or of each channel if it is a tuple.
+    """
+
+    kind: Kind
+    tolerance: float | tuple[float, ...]
+    rotation_tolerance: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("wrist", "values"):
+            raise ValueError(f"kind is {self.kind!r}; use 'wrist' or 'values'")
+        limits = list(self.tolerance) if isinstance(self.tolerance, tuple) else [self.tolerance]
+        if self.kind == "wrist":
+            if isinstance(self.tolerance, tuple) or self.rotation_tolerance is None:
+                raise ValueError("wrist deltas take one tolerance and one rotation_tolerance")
+            limits.append(self.rotation_tolerance)
+        elif self.rotation_tolerance is not None:
+            raise ValueError("rotation_tolerance is for wrist deltas; give values one tolerance per channel")
+        if not limits or not all(1e-30 < limit < 1e30 for limit in limits):
+            raise ValueError(f"tolerances must be positive and finite, not {limits}")
+
+    def check_channels(self, channels: int) -> None:
+        if self.kind == "wrist" and channels not in WRIST_CHANNELS:
+            raise ValueError(
+                f"wrist deltas have 6 or 12 channels, not {channels}; fit with kind='values' for other chunks"
+            )
+        if isinstance(self.tolerance, tuple) and channels != len(self.tolerance):
+            raise ValueError(
+                f"there are {len(self.tolerance)} tolerances but {channels} channels; match them"
+            )
+
+    def groups(self, channels: int) -> np.ndarray:
+        """For each channel, the index of the limit that it draws on."""
+        if self.kind == "wrist":
+            return np.arange(channels) // 3 % 2
+        return np.arange(channels) if isinstance(self.tolerance, tuple) else np.zeros(channels, np.int64)
+
+    def units(self, channels: int) -> np.ndarray:
+        """For each channel, its RMS error when its group is at the limit and shares it evenly."""
+        if self.kind == "wrist":
+            return np.array([self.tolerance, self.rotation_tolerance])[self.groups(channels)] / math.sqrt(3)
+        return np.full(channels, self.tolerance, np.float64)
+
+
+def path_errors(true: ArrayLike, decoded: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+    """Per window of wrist deltas [..., steps, 6 * hands], the RMS path error in metres and in radians.
+
+    A path is the running sum of the deltas; the RMS of the distance is over steps and hands.
+    """
+    true, decoded = np.asarray(true, np.float64), np.asarray(decoded, np.float64)
+    if true.shape != decoded.shape or true.ndim < 2 or true.shape[-1] not in WRIST_CHANNELS:
+        raise ValueError(f"shapes are {true.shape} and {decoded.shape}; give both as [..., steps, 6 or 12]")
+    drift = np.cumsum(decoded - true, axis=-2).reshape(*true.shape[:-1], true.shape[-1] // 6, 2, 3)
+    errors = np.sqrt(np.square(drift).sum(axis=-1).mean(axis=(-3, -2)))
+    return errors[..., 0], errors[..., 1]

@@ -1,0 +1,164 @@
+"""The public tokenizer: checks its input, cuts it into blocks and hands those to a codec."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from motion_tokenizer.budget import ErrorBudget, Kind
+from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape, flatten_ids
+from motion_tokenizer.codec import BudgetCodec
+from motion_tokenizer.fitting import fit_codec
+
+# Numbers per block: the working arrays stay in the CPU's cache, whatever the size of the batch.
+BLOCK = 1 << 15
+
+
+class Codec(Protocol):
+    """Ids travel flat: sequence i is `ids[bounds[i]:bounds[i + 1]]`. `size` is steps times channels."""
+
+    vocab_size: int
+
+    def check_channels(self, channels: int) -> None: ...
+    def encode(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
+    def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None: ...
+    def problem(self, ids: np.ndarray, size: int, *, finished: bool = True) -> str: ...
+    def allowed_next(self, ids: np.ndarray, size: int) -> np.ndarray: ...
+
+
+class MotionTokenizer:
+    """Windows [steps, channels] to token ids and back. Get one from `fit`, `default` or `from_pretrained`."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+
+    @classmethod
+    def fit(
+        cls,
+        windows: Iterable[ArrayLike],
+        tolerance: float | Sequence[float] = 0.003,
+        rotation_tolerance: float | None = None,
+        vocab_size: int = 2048,
+        *,
+        kind: Kind | None = None,
+    ) -> "MotionTokenizer":
+        """Fit a vocabulary on [steps, channels] windows of any mix of shapes. The result is deterministic.
+
+        With `kind="wrist"`, windows are `wrist_deltas`; `tolerance` (m) and `rotation_tolerance` (rad, by
+        default in proportion to `tolerance`) bound each window's RMS path error. With `kind="values"`,
+        `tolerance` (one, or one per channel) bounds the RMS error of the values themselves. Left out,
+        `kind` is "wrist" if there is one tolerance and every window has 6 or 12 channels.
+        """
+        return cls(fit_codec(windows, tolerance, rotation_tolerance, vocab_size, kind))
+
+    @classmethod
+    def from_pretrained(
+        cls, name: str | os.PathLike[str], *, revision: str | None = None
+    ) -> "MotionTokenizer":
+        """Open a folder or Hugging Face hub id, ours or FAST's. Only JSON is read; no code is run."""
+        from motion_tokenizer import storage
+
+        return cls(storage.load(name, revision))
+
+    @classmethod
+    def default(cls) -> "MotionTokenizer":
+        """The shipped vocabulary for wrist deltas: 2,048 tokens at a tolerance of 3 mm."""
+        return cls.from_pretrained(Path(__file__).parent / "default")
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        from motion_tokenizer import storage
+
+        storage.save(self._codec, Path(folder).expanduser())
+
+    @property
+    def vocab_size(self) -> int:
+        return self._codec.vocab_size
+
+    @property
+    def budget(self) -> ErrorBudget | None:
+        """The error that no encoded window exceeds; None for a FAST vocabulary, which promises none."""
+        return self._codec.quantiser.budget if isinstance(self._codec, BudgetCodec) else None
+
+    def encode(self, batch: ArrayLike) -> list[list[int]]:
+        """[n, steps, channels] to n lists of ids. As in FAST, a lone [steps, channels] is a batch of one."""
+        windows = as_numbers(batch, "the batch")
+        if windows.ndim == 2:
+            windows = windows[None]
+        if windows.ndim != 3:
+            raise ValueError(f"the batch has shape {windows.shape}; give [n, steps, channels]")
+        stride = max(1, BLOCK // self._size(*windows.shape[1:]))
+        sequences: list[list[int]] = []
+        for first in range(0, len(windows), stride):
+            block = windows[first : first + stride]
+            try:
+                check_finite(block)
+                ids, bounds = self._codec.encode(block)
+            except Refused as refusal:
+                raise ValueError(f"window {first + refusal.index} {refusal.reason}") from None
+            flat = ids.tolist()
+            sequences += [flat[start:end] for start, end in pairwise(bounds.tolist())]
+        return sequences
+
+    __call__ = encode
+
+    def decode(
+        self,
+        ids: Iterable[Sequence[int]],
+        *,
+        steps: int | None = None,
+        channels: int | None = None,
+        time_horizon: int | None = None,
+        action_dim: int | None = None,
+    ) -> np.ndarray:
+        """n sequences to [n, steps, channels]. `time_horizon` and `action_dim` are FAST's names for those."""
+        steps, channels = check_shape(
+            time_horizon if steps is None else steps, action_dim if channels is None else channels
+        )
+        stride = max(1, BLOCK // self._size(steps, channels))
+        sequences = _as_list(ids)
+        windows = np.empty((len(sequences), steps, channels))
+        for first in range(0, len(sequences), stride):
+            block = slice(first, first + stride)
+            try:
+                self._codec.decode(*flatten_ids(sequences[block], self.vocab_size), windows[block])
+            except Refused as refusal:
+                raise ValueError(f"sequence {first + refusal.index} {refusal.reason}") from None
+        return windows
+
+    def is_valid(self, ids: Sequence[int], *, steps: int, channels: int) -> bool:
+        """Whether `decode` accepts this one sequence."""
+        size = self._size(steps, channels)
+        try:
+            return not self._codec.problem(flatten_ids([ids], self.vocab_size)[0], size)
+        except Refused:
+            return False
+
+    def allowed_next(self, ids: Sequence[int], *, steps: int, channels: int) -> np.ndarray:
+        """A [vocab_size] mask of the tokens that may follow `ids`. A sampler may stop wherever `is_valid`."""
+        size = self._size(steps, channels)
+        try:
+            prefix = flatten_ids([ids], self.vocab_size)[0]
+        except Refused as refusal:
+            raise ValueError(f"the prefix {refusal.reason}") from None
+        if problem := self._codec.problem(prefix, size, finished=False):
+            raise ValueError(f"the prefix {problem}")
+        return self._codec.allowed_next(prefix, size)
+
+    def __repr__(self) -> str:
+        return f"MotionTokenizer(vocab_size={self.vocab_size}, budget={self.budget})"
+
+    def _size(self, steps: int, channels: int) -> int:
+        steps, channels = check_shape(steps, channels)
+        self._codec.check_channels(channels)
+        return steps * channels
+
+
+def _as_list(ids: Any) -> list[Any]:
+    try:
+        return list(ids.tolist() if hasattr(ids, "tolist") else ids)
+    except TypeError:
+        raise ValueError(f"ids are a {type(ids).__name__}; give a list of sequences of ids") from None
