@@ -1,1 +1,9 @@
 """MolmoAct2's flow-matching action expert, over any transformer's keys and values."""
+
+from action_expert.chunking import Continuation, continuation
+from action_expert.config import ExpertConfig
+from action_expert.expert import ActionExpert
+from action_expert.flow import FlowDraws
+from action_expert.graphs import GraphedSampler
+
+__all__ = ["ActionExpert", "Continuation", "ExpertConfig", "FlowDraws", "GraphedSampler", "continuation"]

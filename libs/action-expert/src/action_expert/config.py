@@ -1,0 +1,52 @@
+"""The expert's sizes and its flow-matching constants."""
+
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+
+class ExpertConfig(BaseModel):
+    """The defaults are the released MolmoAct2 expert, which is the one ThinkWorld starts from."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    width: PositiveInt = 768
+    blocks: PositiveInt = 36
+    heads: PositiveInt = 8
+    mlp_width: PositiveInt = 3072
+    time_features: int = Field(default=256, ge=4, multiple_of=2)
+    action_width: PositiveInt = 32
+    max_steps: PositiveInt = 30
+    context_width: PositiveInt = 1024
+    """The backbone's key/value heads times its head size."""
+    layer_map: tuple[NonNegativeInt, ...] | None = None
+    """The backbone layer that each block reads. By default block i reads floor(layers * i / blocks)."""
+    draws: PositiveInt = 8
+    euler_steps: PositiveInt = 10
+    time_beta: PositiveFloat = 1.5
+    min_time: float = Field(default=0.001, ge=0, lt=1)
+    """Training times are min_time + (1 - min_time) * Beta(1, time_beta); 0 is noise and 1 is data."""
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.width % (2 * self.heads):
+            raise ValueError(
+                f"width {self.width} must be a multiple of {2 * self.heads}, "
+                f"so that each of the {self.heads} heads has an even size for its rotary positions"
+            )
+        if self.layer_map is not None and len(self.layer_map) != self.blocks:
+            raise ValueError(
+                f"layer_map has {len(self.layer_map)} entries: give one for each of the {self.blocks} blocks"
+            )
+        return self
+
+    def layers_read(self, layers: int) -> list[int]:
+        """For each block, which of a backbone's `layers` layers it attends to."""
+        if self.layer_map is None:
+            return [layers * block // self.blocks for block in range(self.blocks)]
+        if max(self.layer_map) >= layers:
+            raise ValueError(
+                f"layer_map reads layer {max(self.layer_map)} but only {layers} layers were given: "
+                "pass every layer of the backbone, or change layer_map"
+            )
+        return list(self.layer_map)

@@ -1,0 +1,94 @@
+"""Flow matching on straight paths from noise (t = 0) to actions (t = 1), apart from any network."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from action_expert.checks import check_shape
+from action_expert.chunking import Continuation
+from action_expert.config import ExpertConfig
+
+Seed = int | Sequence[int]
+
+
+class FlowDraws(NamedTuple):
+    noise: Tensor
+    """[B, draws, steps, action_width]"""
+    time: Tensor
+    """[B, draws]"""
+
+
+def training_time(uniform: Tensor, config: ExpertConfig) -> Tensor:
+    """Uniform numbers -> min_time + (1 - min_time) * Beta(1, time_beta), by the inverse distribution."""
+    return 1 - (1 - config.min_time) * (1 - uniform) ** (1 / config.time_beta)
+
+
+def seeded_draws(seeds: Sequence[Seed], steps: int, config: ExpertConfig) -> FlowDraws:
+    uniform = np.empty((len(seeds), config.draws), np.float32)
+    # Steps come first, so that an example's noise does not depend on how far its batch is padded.
+    noise = np.empty((len(seeds), steps, config.draws, config.action_width), np.float32)
+    for row, seed in enumerate(seeds):
+        stream = np.random.default_rng(seed)
+        stream.random(out=uniform[row], dtype=np.float32)
+        stream.standard_normal(out=noise[row], dtype=np.float32)
+    return FlowDraws(
+        torch.from_numpy(noise).transpose(1, 2), training_time(torch.from_numpy(uniform), config)
+    )
+
+
+def complete_draws(
+    actions: Tensor,
+    noise: Tensor | None,
+    time: Tensor | None,
+    generator: torch.Generator | None,
+    config: ExpertConfig,
+) -> FlowDraws:
+    """Draw whichever of `noise` and `time` is missing, and bring both to the actions' device in FP32."""
+    batch, steps, width = actions.shape
+    given = noise if time is None else time
+    draws = given.shape[1] if given is not None and given.ndim > 1 else config.draws
+    device = actions.device if generator is None else generator.device
+    if time is None:
+        time = training_time(torch.rand(batch, draws, generator=generator, device=device), config)
+    if noise is None:
+        noise = torch.randn(batch, draws, steps, width, generator=generator, device=device)
+    noise = noise[:, :, :steps] if noise.ndim == 4 else noise
+    check_shape("time", time, (batch, draws))
+    check_shape("noise", noise, (batch, draws, steps, width))
+    return FlowDraws(noise.to(actions.device, torch.float32), time.to(actions.device, torch.float32))
+
+
+def flow_loss(
+    velocity: Callable[[Tensor], Tensor], actions: Tensor, mask: Tensor, draws: FlowDraws
+) -> Tensor:
+    """Mean of (velocity(x_t) - (a - noise))^2 over valid entries and draws, x_t = (1 - t) noise + t a."""
+    mask = mask[:, None]
+    noise = torch.where(mask, draws.noise, 0.0)
+    target = torch.where(mask, actions[:, None] - noise, 0.0)
+    noisy = torch.addcmul(noise, draws.time[..., None, None], target)
+    error = torch.where(mask, velocity(noisy) - target, 0.0)
+    return error.square().sum() / (mask.sum() * noise.shape[1]).clamp(min=1)
+
+
+def euler(
+    velocity: Callable[[Tensor, int], Tensor],
+    noise: Tensor,
+    mask: Tensor | None,
+    steps: int,
+    previous: Continuation | None,
+) -> Tensor:
+    """x += velocity(x, i) / steps for each i below `steps`, in FP32, with masked entries held at 0."""
+
+    def masked(x: Tensor) -> Tensor:
+        return x if mask is None else torch.where(mask, x, 0.0)
+
+    x = masked(noise.float())
+    for step in range(steps):
+        v = velocity(x, step)
+        if previous is not None:
+            v = previous.steer(x, v, step / steps, limit=steps)
+        x = masked(torch.add(x, v, alpha=1 / steps))
+    return x if previous is None else masked(previous.pin(x))

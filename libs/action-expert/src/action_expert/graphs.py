@@ -1,0 +1,104 @@
+"""Sampling replayed as a CUDA graph: at batch 1, launching the kernels takes longer than running them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from action_expert.checks import check_chunk, check_context, check_shape
+from action_expert.chunking import Continuation
+from action_expert.context import Layers, side_by_side
+from action_expert.expert import ActionExpert
+
+_WARM_UP_CALLS = 2
+
+
+class GraphedSampler:
+    """`expert.sample` for chunks of one shape, over any context of up to `tokens` tokens.
+
+    The graph is captured here, once, and contexts are padded to it, so a new prompt length never stalls a
+    call. Off CUDA, the same padded call runs without a graph; `graphed` says which. The expert must stay
+    where it is, and the sampler serves one thread at a time.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(
+        self, expert: ActionExpert, *, layers: int, tokens: int, batch: int = 1, steps: int | None = None
+    ) -> None:
+        self._config = config = expert.config
+        weight = expert.embed.weight
+        chunk = (batch, steps or config.max_steps, config.action_width)
+        # Matrix products are fastest on lengths that are a multiple of 64.
+        self.tokens = tokens + -tokens % 64
+        self._context = weight.new_zeros(2, layers, batch, self.tokens, config.context_width)
+        self._context_mask = weight.new_ones(batch, self.tokens, dtype=torch.bool)
+        self._noise = weight.new_zeros(chunk, dtype=torch.float32)
+        self._mask = weight.new_ones(chunk, dtype=torch.bool)
+        self._previous = Continuation(torch.zeros_like(self._noise), self._noise.new_zeros(chunk[:2]))
+        keys, values = (half.unbind() for half in self._context)
+
+        def sample() -> Tensor:
+            return expert.sample(
+                keys, values, self._noise, self._mask, self._context_mask, previous=self._previous
+            )
+
+        self._sample = sample  # A graph holds no reference to the weights that it reads.
+        self.graphed = weight.is_cuda
+        self._replay = _capture(sample, weight.device) if self.graphed else sample
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        keys: Layers,
+        values: Layers,
+        noise: Tensor,
+        mask: Tensor | None = None,
+        context_mask: Tensor | None = None,
+        *,
+        previous: Continuation | None = None,
+    ) -> Tensor:
+        check_shape("noise", noise, self._noise.shape)
+        check_chunk("noise", noise, mask, self._config)
+        check_context(keys, values, context_mask, len(noise), self._config)
+        tokens, layers = keys[0].shape[-2], self._context.shape[1]
+        if tokens > self.tokens or len(keys) != layers:
+            raise ValueError(
+                f"got {len(keys)} layers of {tokens} tokens but this sampler takes {layers} of up to "
+                f"{self.tokens}: build one with those sizes"
+            )
+        self._context[..., :tokens, :] = torch.stack([side_by_side(x) for x in (*keys, *values)]).unflatten(
+            0, (2, -1)
+        )
+        # Hidden is not enough: a NaN left by an earlier, longer context would survive its zero weight.
+        self._context[..., tokens:, :] = 0
+        self._context_mask[:, :tokens] = True if context_mask is None else context_mask
+        self._context_mask[:, tokens:] = False
+        self._noise.copy_(noise)
+        self._mask[:] = True if mask is None else mask
+        for name, static, given in zip(
+            Continuation._fields, self._previous, previous or (None, None), strict=True
+        ):
+            if given is not None:
+                check_shape(f"previous.{name}", given, static.shape)
+            static[:] = 0 if given is None else given
+        return self._replay()
+
+
+def _capture(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device):
+        # Compilation, autotuning and cuBLAS's set-up must all be over before the capture begins.
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for _ in range(_WARM_UP_CALLS):
+                call()
+        torch.cuda.current_stream().wait_stream(stream)
+        with torch.cuda.graph(graph, stream=stream):
+            result = call()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result.clone()
+
+    return replay

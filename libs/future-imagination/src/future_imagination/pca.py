@@ -1,0 +1,43 @@
+"""Pictures of feature maps."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# The darkest and brightest percent of patches saturate, so that a few outliers cannot grey out the rest.
+_CLIP = 0.01
+
+
+@torch.no_grad()
+def pca_colors(*feature_maps: Tensor) -> tuple[Tensor, ...]:
+    """Each [..., P, D] map -> uint8 RGB [..., side, side, 3] on the CPU, where P = side * side.
+
+    The colours are the first three principal components of all the maps together, so equal features look the
+    same in every picture. Patches are L2-normalised first, as the loss sees them.
+    """
+    shapes = [list(features.shape) for features in feature_maps]
+    if not shapes or any(
+        len(shape) < 2 or 0 in shape or shape[-1] != shapes[0][-1] or math.isqrt(shape[-2]) ** 2 != shape[-2]
+        for shape in shapes
+    ):
+        raise ValueError(
+            f"give maps of [..., patches, features] with square grids and one width, not {shapes}"
+        )
+    rows = [features.flatten(end_dim=-2).float().cpu() for features in feature_maps]
+    patches = F.normalize(torch.cat(rows), dim=1)
+    if not patches.isfinite().all():
+        raise ValueError("a feature map holds NaN or infinity: leave out the samples that have no future")
+    patches = patches - patches.mean(dim=0)
+    with torch.autocast("cpu", enabled=False):
+        axes = torch.linalg.eigh(patches.T @ patches).eigenvectors.flip(1)[:, :3]
+        # An eigenvector's sign is arbitrary; fixing it keeps the colours the same on every machine.
+        axes = axes * axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()
+        scores = F.pad(patches @ axes, (0, 3 - axes.shape[1]))
+    low, high = scores.quantile(torch.tensor([_CLIP, 1 - _CLIP]), dim=0)
+    colors = (255 * (scores - low) / (high - low).clamp(min=1e-3)).round().clamp(0, 255).to(torch.uint8)
+    return tuple(
+        piece.reshape(*shape[:-2], math.isqrt(shape[-2]), -1, 3)
+        for piece, shape in zip(colors.split([len(part) for part in rows]), shapes, strict=True)
+    )
