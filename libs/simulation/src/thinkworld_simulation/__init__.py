@@ -1,1 +1,29 @@
 """Records demonstrations and evaluates any policy in closed loop."""
+
+from thinkworld_simulation.environment import Environment, World
+from thinkworld_simulation.evaluation import Policy, evaluate
+from thinkworld_simulation.metaworld.config import MetaWorldConfig, View
+from thinkworld_simulation.metaworld.demonstrations import Demonstration, RecordConfig
+from thinkworld_simulation.metaworld.recording import record_demonstrations
+from thinkworld_simulation.metaworld.tasks import DEMO_TASKS, INSTRUCTIONS
+from thinkworld_simulation.scores import Evaluation, Rollout, Score, wilson_interval
+from thinkworld_simulation.video import encode_mp4
+
+__all__ = [
+    "DEMO_TASKS",
+    "INSTRUCTIONS",
+    "Demonstration",
+    "Environment",
+    "Evaluation",
+    "MetaWorldConfig",
+    "Policy",
+    "RecordConfig",
+    "Rollout",
+    "Score",
+    "View",
+    "World",
+    "encode_mp4",
+    "evaluate",
+    "record_demonstrations",
+    "wilson_interval",
+]

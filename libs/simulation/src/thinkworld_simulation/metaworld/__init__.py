@@ -1,0 +1,1 @@
+"""Meta-World: a Sawyer arm, 50 tabletop tasks and a scripted expert for each."""

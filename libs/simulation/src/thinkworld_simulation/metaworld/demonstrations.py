@@ -1,0 +1,109 @@
+"""Successful episodes of Meta-World's scripted experts."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from thinkworld_simulation.environment import Stream, generator
+from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldConfig
+from thinkworld_simulation.metaworld.tasks import DEMO_TASKS
+from thinkworld_simulation.workers import CurrentEnvironment
+
+if TYPE_CHECKING:
+    from thinkworld_simulation.metaworld.environment import MetaWorldEnvironment
+
+_ATTEMPTS = 20
+
+
+class RecordConfig(BaseModel):
+    """Which demonstrations to record."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    tasks: tuple[str, ...] = DEMO_TASKS
+    episodes: PositiveInt = 40
+    """Per task."""
+    episodes_by_task: dict[str, PositiveInt] = {}
+    """Replaces `episodes` for some of `tasks`."""
+    action_noise: float = Field(default=0.2, ge=0, le=1)
+    """Disturbs the hand's motion, but not the recorded action, so that the data shows how to recover.
+
+    Each episode draws its standard deviation between zero and this, in the actions' range of -1 to 1.
+    """
+    frames_after_success: int = Field(default=2, ge=0, le=20)
+    """Success begins at the edge of a tolerance, and a policy that stops there often falls short."""
+    max_steps: int = Field(default=60, ge=1, le=STEP_LIMIT)
+    """Actions after which an attempt that has not succeeded is discarded."""
+
+    @model_validator(mode="after")
+    def _check_tasks(self) -> Self:
+        MetaWorldConfig().check_tasks(self.tasks)
+        if strays := [task for task in self.episodes_by_task if task not in self.tasks]:
+            raise ValueError(f"episodes_by_task names {strays}, which tasks does not; add or remove them")
+        return self
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Episodes of each task."""
+        return {task: self.episodes_by_task.get(task, self.episodes) for task in self.tasks}
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """Row `t` of each array is what was seen before action `t`."""
+
+    task: str
+    instruction: str
+    images: dict[str, NDArray[np.uint8]]
+    state: NDArray[np.float32]
+    pose: NDArray[np.float64]
+    actions: NDArray[np.float32]
+
+
+class Demonstrator:
+    def __init__(self, world: MetaWorldConfig, config: RecordConfig, seed: int) -> None:
+        self._config, self._seed = config, seed
+        self._environments = CurrentEnvironment(world.make)
+
+    def run(self, task: str, episode: int) -> Demonstration:
+        environment = self._environments.get(task)
+        noise = generator(Stream.NOISE, self._seed, task, episode)
+        deviation = noise.uniform(0, self._config.action_noise)
+        for attempt in range(_ATTEMPTS):
+            # Giving up on a scene because of our own noise would leave the hard scenes out of the data.
+            for scale in (deviation, 0.0) if deviation else (0.0,):
+                environment.reset(generator(Stream.RECORDING, self._seed, task, episode, attempt))
+                if demonstration := self._attempt(task, environment, noise, scale):
+                    return demonstration
+        raise ValueError(
+            f"the expert for {task} failed in {_ATTEMPTS} scenes in a row; "
+            f"raise max_steps from {self._config.max_steps} or leave the task out"
+        )
+
+    def _attempt(
+        self, task: str, environment: "MetaWorldEnvironment", noise: np.random.Generator, scale: float
+    ) -> Demonstration | None:
+        images, state, pose = defaultdict(list), [], []
+        actions: list[NDArray[np.float32]] = []
+        succeeded, length = False, self._config.max_steps
+        while len(actions) < length:
+            for camera, picture in environment.pictures().items():
+                images[camera].append(picture)
+            state.append(environment.state())
+            pose.append(environment.pose())
+            actions.append(environment.expert_action())
+            if environment.step(actions[-1] + np.append(noise.normal(0, scale, 3), 0)) and not succeeded:
+                succeeded, length = True, min(len(actions) + self._config.frames_after_success, STEP_LIMIT)
+        if not succeeded:
+            return None
+        films = {camera: np.stack(pictures) for camera, pictures in images.items()}
+        return Demonstration(
+            task, environment.instruction, films, np.stack(state), np.stack(pose), np.stack(actions)
+        )
+
+    def close(self) -> None:
+        self._environments.close()

@@ -1,0 +1,94 @@
+"""One Meta-World task at 20 Hz, with its own physics, position ranges and test of success."""
+
+import warnings
+
+import mujoco
+import numpy as np
+from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+from metaworld.policies import ENV_POLICY_MAP
+from numpy.typing import NDArray
+
+from thinkworld_episodes.types import Image
+from thinkworld_simulation.metaworld.cameras import Cameras, Robot, group_robot
+from thinkworld_simulation.metaworld.config import ACTION_REPEAT, MetaWorldConfig, View
+from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
+
+_SPECTATOR = View(look_at=(0, 0.68, 0.15), distance=1.1, azimuth=165, elevation=-25, field_of_view=42)
+
+
+class MetaWorldEnvironment:
+    """Build it with `MetaWorldConfig.make`, and close it when done."""
+
+    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+        self.instruction = INSTRUCTIONS[task]
+        self._config = config
+        self._expert = ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
+        self._cameras: dict[int, Cameras] = {}
+        self._simulator = simulator = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        # `set_task` would pin one of 50 stored scenes; these switches draw a new one at every reset.
+        simulator._set_task_called = simulator.seeded_rand_vec = True
+        simulator._freeze_rand_vec = False
+        # The expert reads the goal, which the cached observation space would clip to zero.
+        simulator._partially_observable = False
+        del simulator.sawyer_observation_space
+        group_robot(simulator.model)
+        self._body_positions = simulator.model.body_pos.copy()
+        self._site_positions = simulator.model.site_pos.copy()
+
+    def reset(self, scene: np.random.Generator) -> None:
+        simulator = self._simulator
+        # Resets write into the model, so without this a scene would depend on the one before it.
+        simulator.model.body_pos[:] = self._body_positions
+        simulator.model.site_pos[:] = self._site_positions
+        mujoco.mj_resetData(simulator.model, simulator.data)
+        simulator.np_random = scene
+        self._observation, _ = simulator.reset()
+        # Or the first picture would show fixtures and markers where they stood before the draw.
+        mujoco.mj_forward(simulator.model, simulator.data)
+
+    def step(self, action: NDArray[np.floating]) -> bool:
+        command = np.clip(action, -1, 1).astype(np.float32)
+        success = False
+        for _ in range(ACTION_REPEAT):
+            self._observation, _, _, _, info = self._simulator.step(command)
+            success |= bool(info["success"])
+        return success
+
+    def expert_action(self) -> NDArray[np.float32]:
+        """What Meta-World's scripted expert would do now. It knows where the objects and the goal are."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Constant.s. may be too high")
+            # Some experts write into their argument.
+            return np.clip(self._expert.get_action(self._observation.copy()), -1, 1).astype(np.float32)
+
+    def state(self) -> NDArray[np.float32]:
+        return self._observation[:4].astype(np.float32)
+
+    def pose(self) -> NDArray[np.float64]:
+        """The hand's x y z, then qx qy qz qw."""
+        hand = self._simulator.data.body("hand")
+        return np.concatenate([hand.xpos, np.roll(hand.xquat, -1)])
+
+    def pictures(self) -> dict[str, Image]:
+        config = self._config
+        cameras = self._sized(config.image_size)
+        robot: Robot = "whole" if config.show_arm else "gripper"
+        pictures = {"main": cameras.draw(config.main, config.image_size, robot)}
+        if "wrist" in config.cameras:
+            hand = self._simulator.data.body("hand").xpos
+            pictures["wrist"] = cameras.draw(config.wrist, config.image_size, "none", origin=hand)
+        return pictures
+
+    def video_frame(self) -> Image:
+        return self._sized(self._config.video_size).draw(_SPECTATOR, self._config.video_size, "whole")
+
+    def _sized(self, size: int) -> Cameras:
+        if size not in self._cameras:
+            simulator = self._simulator
+            self._cameras[size] = Cameras(simulator.model, simulator.data, size, self._config.antialias)
+        return self._cameras[size]
+
+    def close(self) -> None:
+        while self._cameras:
+            self._cameras.popitem()[1].close()
+        self._simulator.close()
