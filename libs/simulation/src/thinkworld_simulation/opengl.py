@@ -2,8 +2,10 @@
 
 import ctypes
 import importlib
+import importlib.util
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 _PACKAGES = {
@@ -46,6 +48,11 @@ def choose_backend() -> str:
     chosen = os.environ.get("MUJOCO_GL", "").strip().lower()
     if sys.platform != "linux":
         return chosen or ("cgl" if sys.platform == "darwin" else "glfw")
+    # Mesa exports its LLVM to the whole process, and a Triton loaded after that crashes on import.
+    # torch loads Triton late and unasked, for example when it builds its first optimiser.
+    if importlib.util.find_spec("triton"):
+        with suppress(ImportError):
+            importlib.import_module("triton")
     probes = {"egl": _has_egl, "osmesa": _has_osmesa}
     if chosen:
         if chosen in probes and not probes[chosen]():

@@ -1,6 +1,5 @@
 """Runs episodes in this process or in several, with results in a fixed order."""
 
-import atexit
 import multiprocessing
 import os
 import signal
@@ -66,12 +65,7 @@ def _end_with_parent() -> None:
 
 
 def _run(task: str, episode: int) -> Any:
-    try:
-        return _runner.run(task, episode)
-    finally:
-        # Exit handlers run last in, first out, and OpenGL's own is registered during the first episode.
-        atexit.unregister(_runner.close)
-        atexit.register(_runner.close)
+    return _runner.run(task, episode)
 
 
 def run_episodes(

@@ -1,5 +1,6 @@
 """Draws a Meta-World scene quickly on a CPU. Nothing here changes the physics."""
 
+import atexit
 from typing import Literal
 
 import mujoco
@@ -53,6 +54,7 @@ class Cameras:
         self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
         self._options = mujoco.MjvOption()
         self._camera = mujoco.MjvCamera()
+        atexit.register(self.close)  # Runs before the back end shuts down, unlike the garbage collector.
 
     def draw(self, view: View, size: int, robot: Robot, origin: NDArray[np.float64] | None = None) -> Image:
         """The scene from `view`, whose `look_at` is measured from `origin` if one is given."""
@@ -83,6 +85,7 @@ class Cameras:
         self._scene.ngeom += 1
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         # MuJoCo frees its buffers in whichever context is current, which may be another task's.
         self._gl.make_current()
         self._context.free()

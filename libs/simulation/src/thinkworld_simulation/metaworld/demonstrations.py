@@ -36,7 +36,7 @@ class RecordConfig(BaseModel):
     """
     frames_after_success: int = Field(default=2, ge=0, le=20)
     """Success begins at the edge of a tolerance, and a policy that stops there often falls short."""
-    max_steps: int = Field(default=60, ge=1, le=STEP_LIMIT)
+    max_steps: int = Field(default=100, ge=1, le=STEP_LIMIT)
     """Actions after which an attempt that has not succeeded is discarded."""
 
     @model_validator(mode="after")
