@@ -1,0 +1,49 @@
+"""The folder outside users' datasets where indexes and statistics are kept."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+# Part of every key, so that versions of this library never read each other's files.
+CACHE_VERSION = 1
+
+
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("THINKWORLD_CACHE") or user_cache_path("thinkworld")) / "episodes"
+
+
+def digest(*parts: object) -> str:
+    text = json.dumps([CACHE_VERSION, *parts], default=str)
+    return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+
+def fingerprint(paths: Iterable[str | Path]) -> str:
+    """Changes when one of the files appears, disappears or is written to."""
+    state = hashlib.blake2b(digest_size=12)
+    for path in paths:
+        try:
+            status = os.stat(path)  # noqa: PTH116 - building a Path costs more than the call
+            line = f"{path} {status.st_size} {status.st_mtime_ns}\n"
+        except (OSError, ValueError):
+            line = f"{path}\n"
+        state.update(line.encode(errors="backslashreplace"))
+    return state.hexdigest()
+
+
+def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:
+    """The JSON value that `compute` gives, computed once for each key."""
+    path = cache_folder() / kind / f"{key}.json"
+    if path.exists():
+        return json.loads(path.read_bytes())
+    value = compute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+        json.dump(value, draft)
+    Path(draft.name).replace(path)
+    return value

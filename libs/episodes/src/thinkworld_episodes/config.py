@@ -1,0 +1,65 @@
+"""The settings of a source and of a mixture, as recipes hold them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+Target = Literal["future", "wrists", "actions", "answer"]
+TARGETS: tuple[Target, ...] = ("future", "wrists", "actions", "answer")
+AngleUnit = Literal["rad", "deg"]
+Axis = Literal["+x", "-x", "+y", "-y", "+z", "-z"]
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class SourceConfig(Settings):
+    """One dataset. Only `path` is needed; the settings from `cameras` on override the embodiment's."""
+
+    path: PathText
+    """A folder, a file, or a hub dataset as `owner/name` or `owner/name@revision`."""
+    embodiment: PathText | None = None
+    """A preset's name or a TOML file. By default, the preset that the dataset matches."""
+    weight: float | None = Field(None, ge=0)
+    """By default, the square root of the source's hours."""
+    withhold: tuple[Target, ...] = ()
+    """Targets to train without, as `["wrists", "actions"]` does to turn demonstrations into plain video."""
+    exclude: tuple[int | str, ...] = ()
+    """Episodes to leave out: LeRobot episode numbers, or patterns over the names that `inspect` prints."""
+    require_instruction: bool = False
+    """Skips episodes with a blank instruction, which otherwise train with an empty one."""
+    media: PathText | None = None
+    """For question-answer files: the folder that their picture and video paths start from."""
+    recorded_by: str | None = None
+    """For an EgoVerse folder that mixes bodies: the `embodiment` attribute of the episodes to read."""
+    cameras: tuple[str, ...] | None = Field(None, min_length=1)
+    fps: float | None = Field(None, gt=0)
+    """The true rate of the rows, where the dataset declares a wrong one."""
+    urdf: PathText | None = None
+    joint_unit: AngleUnit | None = None
+    up: Axis | None = None
+
+
+class MixtureConfig(Settings):
+    """How windows are drawn from the sources."""
+
+    validation_fraction: float = Field(0.02, ge=0, lt=1)
+    """Share of each source's episodes that is held out."""
+    human_fraction: float | None = Field(None, ge=0, le=1)
+    """Share of human video among the human and robot samples. By default the weights decide."""
+    history_frames: int = Field(16, ge=0, le=256)
+    max_fps: float | None = Field(None, gt=0)
+    """Leaves out faster sources, as the paper does with 50 Hz RoboCOIN in action SFT."""
+    max_side: int | None = Field(None, ge=16)
+    """Shrinks larger pictures while decoding. The paper keeps the recorded size."""
+    frame_cache_mb: float = Field(0, ge=0)
+    """Decoded frames that each process keeps. Pictures that come from the cache are read-only."""

@@ -1,0 +1,104 @@
+"""Finding and reading a user's files."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".3gp")
+HDF5_SUFFIXES = (".hdf5", ".h5")
+SCAN_THREADS = min(8, os.cpu_count() or 1)
+
+
+def walk(root: Path, is_leaf: Callable[[str], bool] | None = None) -> Iterator[str]:
+    """Paths of the files under `root` in a fixed order, and of folders that `is_leaf` accepts in their place.
+
+    Hidden names are left out: they are caches, partial downloads and macOS's `._` twins.
+    """
+    if not root.is_dir():
+        yield str(root)
+        return
+    seen = set()
+    folders = [str(root)]
+    while folders:
+        folder = folders.pop()
+        real = os.path.realpath(folder)
+        if real in seen:
+            continue
+        seen.add(real)
+        if is_leaf and is_leaf(folder):
+            yield folder
+            continue
+        with os.scandir(folder) as listing:
+            entries = sorted(
+                (e.path, e.is_dir()) for e in listing if not e.name.startswith((".", "__MACOSX"))
+            )
+        yield from (path for path, is_dir in entries if not is_dir)
+        folders.extend(path for path, is_dir in reversed(entries) if is_dir)
+
+
+def with_suffix(root: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    return [Path(path) for path in walk(root) if path.lower().endswith(suffixes)]
+
+
+def folder_of(path: Path) -> Path:
+    return path if path.is_dir() else path.parent
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+
+
+def parse_json(text: str, where: object) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{where} is not valid JSON: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"{where} is nested too deeply to be a dataset's JSON.") from None
+
+
+def json_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """The entries of a JSON list or of JSON lines, each after its place. A broken line gives its `ValueError`."""
+    if path.suffix.lower() == ".json":
+        text = read_text(path)
+        try:
+            content = parse_json(text, path)
+        except ValueError as error:
+            if "Extra data" not in str(error):  # Else these are JSON lines under the other suffix.
+                raise
+        else:
+            entries = content if isinstance(content, list) else [content]
+            yield from ((f"entry {number}", entry) for number, entry in enumerate(entries, 1))
+            return
+    try:
+        with path.open(encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    try:
+                        yield f"line {number}", parse_json(line, f"line {number} of {path.name}")
+                    except ValueError as error:
+                        yield f"line {number}", error
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+
+
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """`map` with a few calls running ahead. `Executor.map` would hold every result of a large source."""
+    with ThreadPoolExecutor(SCAN_THREADS) as pool:
+        running: deque[Future[R]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > SCAN_THREADS:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()

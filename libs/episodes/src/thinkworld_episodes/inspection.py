@@ -1,0 +1,99 @@
+"""What a source holds, which losses it can feed, and everything that is wrong with it."""
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from .config import TARGETS, SourceConfig
+from .opening import SourceLike, as_config, open_unchecked, refusal, survey
+from .source import Source
+from .types import Embodiment
+
+
+class Inspection(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    name: str
+    format: str
+    episodes: int = 0
+    frames: int = 0
+    """These two count all that the source lists, usable or not."""
+    usable_episodes: int = 0
+    hours: float = 0
+    fps: float | None = None
+    """As the source declares it; the embodiment has the rate at which it is read."""
+    cameras: list[str] = Field(default_factory=list)
+    """All of the source's; the embodiment has those that are used."""
+    columns: dict[str, int] = Field(default_factory=dict)
+    """The width of each numeric column, for writing an embodiment file."""
+    embodiment: Embodiment | None = None
+    targets: list[str] = Field(default_factory=list)
+    lacks: dict[str, str] = Field(default_factory=dict)
+    """Why each other target is missing."""
+    problems: list[str] = Field(default_factory=list)
+    skipped: dict[str, str] = Field(default_factory=dict)
+    """Every skipped episode and the reason, where `problems` names only the first few."""
+    usable: bool = False
+    summary: str = ""
+    members: list["Inspection"] = Field(default_factory=list)
+    """The datasets of a collection."""
+
+
+def inspect_source(source: SourceLike) -> Inspection:
+    """Checks every episode without decoding whole videos. A source with nothing usable is reported, not refused.
+
+    A path that holds no dataset at all, or settings that do not fit it, raise `ValueError` or `OSError`.
+    """
+    config = as_config(source)
+    found = survey(config)
+    if len(parts := found.parts(config)) > 1:
+        return _collection(found.path.name, parts)
+    opened, contents = open_unchecked(config, found)
+    return Inspection(
+        name=opened.name,
+        format=opened.format,
+        episodes=opened.index.summary.episodes,
+        frames=opened.index.summary.frames,
+        usable_episodes=opened.episodes,
+        hours=opened.hours,
+        fps=None if opened.format == "questions" else contents.fps,
+        cameras=list(contents.cameras),
+        columns={key: column.width for key, column in contents.columns.items() if opened.format != "egodex"},
+        embodiment=opened.embodiment,
+        targets=[target for target in TARGETS if target in opened.targets],
+        lacks=opened.lacks,
+        problems=_problems(opened),
+        skipped=opened.index.skipped(),
+        usable=bool(opened.targets),
+        summary=opened.summary(),
+    )
+
+
+def _problems(source: Source) -> list[str]:
+    unexplained = not source.targets and refusal(source) not in source.problems
+    return [refusal(source), *source.problems] if unexplained else source.problems
+
+
+def _collection(name: str, parts: list[SourceConfig]) -> Inspection:
+    members = []
+    for part in parts:
+        try:
+            members.append(inspect_source(part))
+        except ValueError as error:
+            members.append(
+                Inspection(name=part.path, format="unknown", problems=[str(error)], summary=str(error))
+            )
+    rates = {member.fps for member in members}
+    return Inspection(
+        name=name,
+        format="collection",
+        fps=rates.pop() if len(rates) == 1 else None,
+        cameras=list(dict.fromkeys(camera for member in members for camera in member.cameras)),
+        targets=[target for target in TARGETS if any(target in member.targets for member in members)],
+        problems=[f"{member.name}: {problem}" for member in members for problem in member.problems],
+        usable=any(member.usable for member in members),
+        summary="\n".join(member.summary for member in members),
+        members=members,
+        **{
+            key: sum(getattr(member, key) for member in members)
+            for key in ("episodes", "frames", "usable_episodes", "hours")
+        },
+    )

@@ -1,0 +1,1 @@
+"""Turns a place in a user's file into RGB pictures."""

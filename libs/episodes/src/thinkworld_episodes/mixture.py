@@ -1,0 +1,123 @@
+"""An endless, deterministic stream of samples from weighted sources."""
+
+import logging
+import math
+import operator
+from collections.abc import Collection, Iterator, Sequence
+
+from .config import TARGETS, MixtureConfig
+from .order import Interleaving, scramble, shuffled
+from .source import Source
+from .types import Sample, WristPath
+from .windows import Split, Windows
+
+log = logging.getLogger(__name__)
+
+# After this many undecodable windows in a row, the fault is not a few frames but the disk or the files.
+MAX_REPLACEMENTS = 32
+
+
+class Mixture:
+    """`mixture[i]` is a pure function of the seed and any `i >= 0`.
+
+    Ranks and workers therefore need only agree on who takes which `i`, and resuming needs only the next one.
+    Each source is drawn in shuffled passes without replacement, over its windows that feed one of `needs`.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Source],
+        config: MixtureConfig,
+        *,
+        seed: int,
+        needs: Collection[str],
+        split: Split = "train",
+        load_future: bool = True,
+    ) -> None:
+        if unknown := set(needs) - set(TARGETS):
+            raise ValueError(f"{min(unknown)!r} is not a target; choose from {', '.join(TARGETS)}.")
+        if split not in ("train", "validation"):
+            raise ValueError(f"The split must be 'train' or 'validation', not {split!r}.")
+        self.config, self._seed, self._load_future = config, seed, load_future
+        slow = [source for source in sources if source.embodiment.fps <= (config.max_fps or math.inf) * 1.001]
+        windows = {source: Windows(source, needs, config.validation_fraction, split) for source in slow}
+        weights = _weights([source for source in slow if len(windows[source])], config.human_fraction)
+        self.sources = list(weights)
+        """Those that are drawn from."""
+        self.weights = [weight / sum(weights.values()) for weight in weights.values()]
+        """Each one's share of the samples."""
+        self._windows = [windows[source] for source in self.sources]
+        self.windows = sum(map(len, self._windows))
+        """How many different samples there are."""
+        self._turns = Interleaving(self.weights, seed)
+        self._reported: set[tuple[int, int]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self.sources)
+
+    def locate(self, position: int) -> tuple[Source, int, int]:
+        """The source, episode and frame of a sample, without reading it."""
+        place, window = self._draw(position)
+        return self.sources[place], *self._windows[place][window]
+
+    def __getitem__(self, position: int) -> Sample:
+        place, window = self._draw(position)
+        source, windows = self.sources[place], self._windows[place]
+        for attempt in range(MAX_REPLACEMENTS):
+            episode, frame = windows[window]
+            try:
+                return source.sample(episode, frame, self.config, load_future=self._load_future)
+            except OSError as error:
+                # Damage inside a file shows only when it is decoded, and must not end a long run.
+                fault = error
+                if (place, episode) not in self._reported:
+                    self._reported.add((place, episode))
+                    name = source.index.record(episode).name
+                    log.warning("%s: replacing undecodable windows of %s (%s)", source.name, name, error)
+                window = scramble(self._seed, position, attempt) % len(windows)
+        raise OSError(
+            f"{source.name}: {MAX_REPLACEMENTS} windows in a row do not decode; check the files: {fault}"
+        )
+
+    def _draw(self, position: int) -> tuple[int, int]:
+        position = operator.index(position)
+        if position < 0 or not self:
+            raise IndexError(
+                "A mixture has no end to count back from." if self else "No source has such windows."
+            )
+        place, turn = self._turns[position]
+        count = len(self._windows[place])
+        passes, turn = divmod(turn, count)
+        return place, shuffled(turn, count, scramble(self._seed, place, passes))
+
+
+def _weights(sources: Sequence[Source], human_fraction: float | None) -> dict[Source, float]:
+    """The positive weights. Questions keep their share, and people and robots divide the rest."""
+    weights = {s: math.sqrt(s.hours) if s.config.weight is None else s.config.weight for s in sources}
+    recordings = [source for source in sources if "answer" not in source.targets]
+    human = sum(weights[source] for source in recordings if source.embodiment.human)
+    robot = sum(weights[source] for source in recordings if not source.embodiment.human)
+    if human_fraction is not None:
+        for source in recordings:
+            share, own = (human_fraction, human) if source.embodiment.human else (1 - human_fraction, robot)
+            # With only one kind at hand there is nothing to balance, but a share of zero still means none.
+            weights[source] *= share * (human + robot) / own if human and robot else share > 0
+    return {source: weight for source, weight in weights.items() if weight > 0}
+
+
+def wrist_paths(
+    sources: Sequence[Source], config: MixtureConfig, *, count: int, seed: int
+) -> Iterator[WristPath]:
+    """Up to `count` different training windows, in the mixture's proportions while each source lasts."""
+    weights = _weights([source for source in sources if "wrists" in source.targets], config.human_fraction)
+    windows = {source: Windows(source, {"wrists"}, config.validation_fraction, "train") for source in weights}
+    quotas, weight_left = {}, sum(weights.values())
+    # Sources that run out first come first, so that the others make up for them.
+    for source in sorted(weights, key=lambda source: len(windows[source]) / weights[source]):
+        quotas[source] = min(len(windows[source]), count, round(count * weights[source] / weight_left))
+        count, weight_left = count - quotas[source], weight_left - weights[source]
+    for place, source in enumerate(weights):
+        key = scramble(seed, place)
+        for turn in range(quotas[source]):
+            row = windows[source].row(shuffled(turn, len(windows[source]), key))
+            yield source.wrist_path(source.index.rows(row, row + source.embodiment.steps + 1))

@@ -1,0 +1,127 @@
+"""From a path to a source: find the files, pick the reader and the embodiment, open the index."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .channels import distinct
+from .config import SourceConfig
+from .hub import HUB_ID, local_path
+from .readers.contract import Contents
+from .source import Source
+from .types import Embodiment
+
+if TYPE_CHECKING:
+    from .readers.detection import Survey
+
+SourceLike = SourceConfig | str | Path
+
+
+def as_config(source: SourceLike) -> SourceConfig:
+    return source if isinstance(source, SourceConfig) else SourceConfig(path=str(source))
+
+
+def survey(config: SourceConfig) -> "Survey":
+    from .readers.detection import Survey
+
+    if not all(find_spec(module) for module in ("av", "pyarrow", "h5py", "scipy", "filelock")):
+        raise ModuleNotFoundError("Reading datasets needs the codecs: install thinkworld-episodes[readers].")
+    return Survey(local_path(config.path))
+
+
+def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Contents]:
+    """Opens a source that may have nothing usable."""
+    from .indexing import open_index
+    from .matching import choose_layout
+
+    reader = found.reader(config)
+    contents = reader.contents
+    for key, only in {"media": "questions", "recorded_by": "egoverse"}.items():
+        if getattr(config, key) and contents.format != only:
+            raise ValueError(
+                f"`{key}` is for {only} sources, and {config.path} is {contents.format}: remove it."
+            )
+    layout, match = choose_layout(config, contents)
+    body, notes = layout.embodiment, []
+    if body.fps != contents.fps and not config.fps:
+        notes.append(f"it declares {contents.fps:g} fps, but is read at the {body.fps:g} of {body.name}")
+    up = None
+    if layout.head and (axis := layout.profile.up):
+        up = tuple(float(f"{axis[0]}1") if name == axis[1] else 0.0 for name in "xyz")
+    hub = None if Path(config.path).expanduser().exists() else HUB_ID.fullmatch(config.path)
+    source = Source(
+        name=hub["id"] if hub else found.path.name + (f"/{config.recorded_by}" if config.recorded_by else ""),
+        format=contents.format,
+        embodiment=body,
+        config=config,
+        root=reader.root,
+        index=open_index(found.path, reader, layout, config),
+        match=match,
+        up=up,
+        why_no_wrists=layout.why_no_wrists,
+        notes=tuple(notes),
+    )
+    return source, contents
+
+
+def refusal(source: Source) -> str:
+    """Why a source feeds nothing."""
+    if source.episodes:
+        return "; ".join(f"no {target} ({why})" for target, why in source.lacks.items())
+    return source.problems[0] if source.problems else "it lists no episodes"
+
+
+def _usable(source: Source) -> Source:
+    if not source.targets:
+        raise ValueError(f"{source.config.path} has nothing to train on: {refusal(source)}.")
+    return source
+
+
+def open_source(source: SourceLike) -> Source:
+    """Opens a folder, a file or a hub dataset. Raises `ValueError` if nothing in it is usable."""
+    config = as_config(source)
+    return _usable(open_unchecked(config, survey(config))[0])
+
+
+def open_sources(configs: Iterable[SourceLike]) -> list[Source]:
+    """Opens several sources, so that names are distinct and only equal embodiments share one.
+
+    A collection, such as a folder of LeRobot datasets, gives a source for each usable member.
+    """
+    sources = [source for config in configs for source in _members(as_config(config))]
+    bodies: list[Embodiment] = list(dict.fromkeys(source.embodiment for source in sources))
+    names = distinct([body.name for body in bodies], "-")
+    renamed = {body: body.model_copy(update={"name": name}) for body, name in zip(bodies, names, strict=True)}
+    return [
+        replace(source, name=name, embodiment=renamed[source.embodiment])
+        for source, name in zip(sources, distinct([source.name for source in sources], "-"), strict=True)
+    ]
+
+
+def _members(config: SourceConfig) -> list[Source]:
+    found = survey(config)
+    parts = found.parts(config)
+    if len(parts) < 2:
+        return [_usable(open_unchecked(config, found)[0])]
+    members, refused = [], []
+    for part in parts:
+        try:
+            members.append(
+                _usable(open_unchecked(part, found if part.path == config.path else survey(part))[0])
+            )
+        except ValueError as error:
+            refused.append(f"skipped from its collection: {error}")
+    if not members:
+        raise ValueError(f"{config.path} has nothing to train on; {refused[0]}")
+    members[0] = replace(members[0], notes=(*members[0].notes, *refused))
+    if config.weight is None:
+        return members
+    total = sum(math.sqrt(member.hours) for member in members)
+    weights = [config.weight * math.sqrt(member.hours) / total for member in members]
+    return [
+        replace(member, config=member.config.model_copy(update={"weight": weight}))
+        for member, weight in zip(members, weights, strict=True)
+    ]

@@ -1,0 +1,136 @@
+"""Captions of plain videos: a text or subtitle file beside each, or a table for a folder."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..files import VIDEO_SUFFIXES, json_records, read_text
+from .contract import Problem
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
+SIDECAR_SUFFIXES = (".txt", ".srt", ".vtt")
+TABLE_NAMES = ("caption", "metadata", "annotation", "label", "instruction")
+FILE_KEYS = ("file_name", "filename", "file", "video", "video_path", "video_name", "path", "clip", "video_id")
+TEXT_KEYS = ("caption", "captions", "instruction", "text", "task", "description", "prompt", "label")
+CLOCK = r"(?:(\d+):)?(\d+):(\d+[.,]\d+)"
+CUE = re.compile(rf"^{CLOCK} *--> *{CLOCK}.*\n((?:.*\S.*\n?)*)", re.MULTILINE)
+
+
+def _key(path: Path) -> str:
+    """Spelled alike however it was typed: macOS decomposes accents, and phones shout `.MOV`."""
+    bare = (
+        path.with_suffix("")
+        if path.suffix.lower() in VIDEO_SUFFIXES + SIDECAR_SUFFIXES + (".json",)
+        else path
+    )
+    if bare.suffix.lower() in VIDEO_SUFFIXES:
+        bare = bare.with_suffix("")
+    return unicodedata.normalize("NFC", bare.as_posix()).casefold()
+
+
+def _field(row: dict[Any, Any], keys: Sequence[str]) -> Any:
+    spelled = {re.sub(r"[\s-]+", "_", str(key).strip().lower()): value for key, value in row.items()}
+    return next((spelled[key] for key in keys if key in spelled), None)
+
+
+def _one_line(value: Any) -> str:
+    if isinstance(value, dict):
+        value = _field(value, TEXT_KEYS)
+    if isinstance(value, list):
+        value = value[0] if value else None
+    return "" if value is None else " ".join(str(value).split())
+
+
+class Captions:
+    """`whole[video]` describes a whole video and `cues[video]` stretches of it, as (start, end, text)."""
+
+    def __init__(self, videos: Sequence[Path], others: Sequence[Path]) -> None:
+        self.whole: dict[Path, str] = {}
+        self.cues: dict[Path, list[tuple[float, float, str]]] = {}
+        self.problems: list[Problem] = []
+        self._by_path: dict[str, list[Path]] = {}
+        self._by_name: dict[str, list[Path]] = {}
+        for video in videos:
+            self._by_path.setdefault(_key(video), []).append(video)
+            self._by_name.setdefault(_key(Path(video.name)), []).append(video)
+        # Tables come first, so that a file beside the video has the last word.
+        for path in sorted(others, key=lambda path: _key(path) in self._by_path):
+            try:
+                if _key(path) in self._by_path:
+                    self._read_sidecar(path)
+                elif path.suffix.lower() in TABLE_SUFFIXES or path.stem.lower().startswith("caption"):
+                    self._read_table(path)
+            except (ValueError, OSError, csv.Error) as error:
+                if _key(path) in self._by_path or any(word in path.stem.lower() for word in TABLE_NAMES):
+                    self.problems.append(Problem(f"captions are not used: {error}"))
+
+    def _read_sidecar(self, path: Path) -> None:
+        for video in self._by_path[_key(path)]:
+            if path.suffix.lower() == ".txt":
+                self.whole[video] = _one_line(read_text(path))
+            elif path.suffix.lower() == ".json":
+                entry = next((entry for _, entry in json_records(path)), None)
+                self.whole[video] = _one_line(entry) or self.whole.get(video, "")
+            else:
+                self.cues[video] = [
+                    (_seconds(*cue[:3]), _seconds(*cue[3:6]), _one_line(re.sub(r"</?\w[^<>]*>", "", cue[6])))
+                    for cue in CUE.findall(read_text(path))
+                ]
+
+    def _read_table(self, path: Path) -> None:
+        for name, text in list(_json_rows(path) if "json" in path.suffix.lower() else _csv_rows(path)):
+            typed = Path(name.strip().replace("\\", "/"))
+            if not typed.name:
+                continue
+            videos = self._by_path.get(_key(path.parent / typed)) or self._by_name.get(
+                _key(Path(typed.name)), []
+            )
+            if len(videos) > 1:
+                videos = [video for video in videos if video.name.casefold() == typed.name.casefold()]
+            if len(videos) != 1:
+                self.problems.append(Problem(f"a caption in {path.name} names no single video", name))
+            elif self.whole.setdefault(videos[0], text) != text:
+                self.problems.append(Problem("several captions, of which the first is used", name))
+
+
+def _seconds(hours: str, minutes: str, seconds: str) -> float:
+    return 3600 * int(hours or 0) + 60 * int(minutes) + float(seconds.replace(",", "."))
+
+
+def _json_rows(path: Path) -> Iterator[tuple[str, str]]:
+    for place, entry in json_records(path):
+        if isinstance(entry, ValueError):
+            raise entry
+        if isinstance(entry, dict) and (name := _field(entry, FILE_KEYS)) is not None:
+            if _field(entry, TEXT_KEYS) is None and not any(key in entry for key in TEXT_KEYS):
+                raise ValueError(f"{place} of {path.name} has no `caption`.")
+            yield str(name), _one_line(entry)
+        elif isinstance(entry, dict) and (
+            "caption" in path.stem.lower() or any(name.lower().endswith(VIDEO_SUFFIXES) for name in entry)
+        ):
+            yield from ((name, _one_line(text)) for name, text in entry.items())
+        else:
+            raise ValueError(f"{place} of {path.name} has no `file_name`.")
+
+
+def _csv_rows(path: Path) -> Iterator[tuple[str, str]]:
+    """The delimiter is the one under which some row names both columns; a title may stand above that row."""
+    text = read_text(path)
+    for delimiter in ",;\t|":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+        for _, header in zip(range(10), rows, strict=False):
+            places = {name: place for place, name in enumerate(header)}
+            name, caption = _field(places, FILE_KEYS), _field(places, TEXT_KEYS)
+            if name is None or caption is None:
+                continue
+            for row in rows:
+                if caption == len(header) - 1:  # A caption typed without quotes may hold the delimiter.
+                    row[caption:] = [f"{delimiter} ".join(cell for cell in row[caption:] if cell)]
+                if len(row) > max(name, caption) and row != header:
+                    yield row[name], _one_line(row[caption])
+            return
+    raise ValueError(f"{path.name} needs a header row with the columns `file_name` and `caption`.")

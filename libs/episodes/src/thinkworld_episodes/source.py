@@ -1,0 +1,196 @@
+"""An opened dataset, and the cutting of one window out of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .config import TARGETS, MixtureConfig, SourceConfig
+from .history import history_indices
+from .index import FLAGS, Index, Record
+from .media.clips import read_clip, video_times
+from .media.frame_cache import FRAMES
+from .types import Embodiment, Image, Observation, Sample, WristPath
+
+DEFAULTS = MixtureConfig()
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Made by `open_source`. It holds no open file, so it pickles and survives a fork."""
+
+    name: str
+    format: str
+    embodiment: Embodiment
+    config: SourceConfig
+    root: Path
+    index: Index
+    match: str
+    """How the embodiment was chosen."""
+    up: tuple[float, ...] | None
+    why_no_wrists: str
+    notes: tuple[str, ...] = ()
+
+    @property
+    def hours(self) -> float:
+        """Of usable recording. A question counts as one second."""
+        return self.index.summary.seconds / 3600
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.index.summary.problems, *self.notes]
+
+    @property
+    def episodes(self) -> int:
+        """How many are usable."""
+        return len(self.index.draws)
+
+    @cached_property
+    def targets(self) -> frozenset[str]:
+        """What at least one window can feed."""
+        return frozenset(t for t in TARGETS if len(self.index.spans[t]) and t not in self.config.withhold)
+
+    @cached_property
+    def _allowed(self) -> int:
+        return sum(FLAGS[target] for target in self.targets)
+
+    @property
+    def lacks(self) -> dict[str, str]:
+        """Why each target that a source of this kind could feed is missing."""
+        body = self.embodiment
+        reasons = {
+            "future": f"no two frames are {body.horizon:g} s apart",
+            "wrists": self.why_no_wrists or f"no {body.horizon:g} s window has poses throughout",
+            "actions": "human video" if body.human else "no action column",
+        }
+        if self.format == "questions":
+            reasons = {"answer": "no usable entry"}
+        reasons |= dict.fromkeys(self.config.withhold, "withheld")
+        return {target: reason for target, reason in reasons.items() if target not in self.targets}
+
+    def summary(self) -> str:
+        """One line for a run to print."""
+        listed = self.index.summary
+        if self.format == "questions":
+            size = f"{self.index.starts[-1]:,} questions"
+        else:
+            length = f"{self.hours:,.1f} h" if self.hours >= 1 else f"{self.hours * 60:.1f} min"
+            size = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}, {length} at {self.embodiment.fps:g} fps"
+        parts = [f"{self.name}: {self.format}, {self.match}, {size}"]
+        parts.append(f"feeds {', '.join(t for t in TARGETS if t in self.targets) or 'nothing'}")
+        if self.lacks:
+            parts.append("lacks " + ", ".join(f"{target} ({why})" for target, why in self.lacks.items()))
+        if listed.skipped:
+            parts.append(f"skips {listed.skipped:,} of {listed.episodes:,} episodes")
+        return "; ".join(parts)
+
+    def sample(
+        self, episode: int, frame: int, config: MixtureConfig = DEFAULTS, *, load_future: bool = True
+    ) -> Sample:
+        """The window at a frame of the `episode`-th usable episode. An undecodable picture raises `OSError`."""
+        body, index = self.embodiment, self.index
+        if not 0 <= episode < self.episodes:
+            raise IndexError(f"{self.name} has {self.episodes} usable episodes, so no episode {episode}.")
+        start, stop = index.starts[episode : episode + 2].tolist()
+        if not 0 <= frame < stop - start:
+            raise IndexError(
+                f"Episode {episode} of {self.name} has {stop - start} frames, so no frame {frame}."
+            )
+        rows = index.rows(start + frame, min(stop, start + frame + body.steps + 1))
+        flags, text, future = rows[0].item()[:3]
+        record = index.record(episode)
+        if record.answers:
+            return self._question(record, text, start, config)
+        flags &= self._allowed
+        times = index.times(start, stop) if index.has_times else None
+        if times is None:
+            now = frame / body.fps
+            earlier = _even_history(frame, body.fps, body.history_rate, config.history_frames)
+        else:
+            now = float(times[frame])
+            earlier = tuple(history_indices(times, now, body.history_rate, config.history_frames))
+        later = (future,) if flags & FLAGS["future"] and load_future else ()
+        main = self._pictures(record, body.cameras[0], start, (*earlier, frame, *later), times, config)
+        images = {body.cameras[0]: main[len(earlier)]}
+        for camera in body.cameras[1:]:
+            images[camera] = self._pictures(record, camera, start, (frame,), times, config)[0]
+        state = rows["state"][0].copy() if body.state_names else None
+        return Sample(
+            Observation(images, record.texts[text], state, tuple(main[: len(earlier)]), now),
+            body,
+            future=main[-1] if later else None,
+            wrists=self.wrist_path(rows) if flags & FLAGS["wrists"] else None,
+            actions=rows["actions"][: body.steps].copy() if flags & FLAGS["actions"] else None,
+            current_id=(index.version, start + frame),
+            future_id=(index.version, start + future) if later else None,
+        )
+
+    def wrist_path(self, rows: NDArray[Any]) -> WristPath:
+        """The path over the index's rows of one whole window."""
+        poses = rows["poses"].astype(np.float64)
+        if self.up is None:
+            return WristPath(poses)
+        return WristPath(poses, rows["forward"][0].astype(np.float64), np.array(self.up))
+
+    def _pictures(
+        self,
+        record: Record,
+        camera: str,
+        start: int,
+        frames: Sequence[int],
+        times: NDArray[np.float64] | None,
+        config: MixtureConfig,
+    ) -> list[Image]:
+        view = (self.index.version, camera, config.max_side, start)
+        pictures: list[Any] = [
+            FRAMES.get((view, frame)) if config.frame_cache_mb else None for frame in frames
+        ]
+        if missing := [place for place, picture in enumerate(pictures) if picture is None]:
+            wanted = [frames[place] if times is None else float(times[frames[place]]) for place in missing]
+            decoded = read_clip(self.root, self.index.version, record.clips[camera], wanted, config.max_side)
+            for place, picture in zip(missing, decoded, strict=True):
+                pictures[place] = picture
+                if config.frame_cache_mb:
+                    FRAMES.put((view, frames[place]), picture, config.frame_cache_mb * 2**20)
+        return pictures
+
+    def _question(self, record: Record, turn: int, start: int, config: MixtureConfig) -> Sample:
+        """Pictures keep their size, since an answer may name pixels."""
+        version, history, images = self.index.version, [], {}
+        for camera, clip in record.clips.items():
+            wanted = [0.0]
+            if clip.kind == "video":
+                times = video_times(self.root, version, clip)
+                elapsed = times - times[0]
+                # A long video gets a coarser grid, so that the frames cover all of it.
+                rate = min(
+                    self.embodiment.history_rate, max(1, config.history_frames) / max(elapsed[-1], 1e-3)
+                )
+                wanted = times[
+                    [*history_indices(elapsed, elapsed[-1], rate, config.history_frames), -1]
+                ].tolist()
+            *history, images[camera] = read_clip(self.root, version, clip, wanted)
+        observation = Observation(images, record.texts[turn], history=tuple(history))
+        return Sample(observation, self.embodiment, answer=record.answers[turn], current_id=(version, start))
+
+
+class _EvenTimes(Sequence[float]):
+    """The times of a constant-rate episode's first frames, without an array as long as the episode."""
+
+    def __init__(self, frames: int, fps: float) -> None:
+        self._frames, self._fps = frames, fps
+
+    def __len__(self) -> int:
+        return self._frames
+
+    def __getitem__(self, frame: Any) -> Any:
+        return range(self._frames)[frame] / self._fps
+
+
+@lru_cache(8192)
+def _even_history(frame: int, fps: float, rate: float, limit: int) -> tuple[int, ...]:
+    return tuple(history_indices(_EvenTimes(frame, fps), frame / fps, rate, limit))
