@@ -29,7 +29,7 @@ class SourceConfig(Settings):
     """A folder, a file, or a hub dataset as `owner/name` or `owner/name@revision`."""
     embodiment: PathText | None = None
     """A preset's name or a TOML file. By default, the preset that the dataset matches."""
-    weight: float | None = Field(None, ge=0)
+    weight: float | None = Field(default=None, ge=0)
     """By default, the square root of the source's hours."""
     withhold: tuple[Target, ...] = ()
     """Targets to train without, as `["wrists", "actions"]` does to turn demonstrations into plain video."""
@@ -41,8 +41,8 @@ class SourceConfig(Settings):
     """For question-answer files: the folder that their picture and video paths start from."""
     recorded_by: str | None = None
     """For an EgoVerse folder that mixes bodies: the `embodiment` attribute of the episodes to read."""
-    cameras: tuple[str, ...] | None = Field(None, min_length=1)
-    fps: float | None = Field(None, gt=0)
+    cameras: tuple[str, ...] | None = Field(default=None, min_length=1)
+    fps: float | None = Field(default=None, gt=0)
     """The true rate of the rows, where the dataset declares a wrong one."""
     urdf: PathText | None = None
     joint_unit: AngleUnit | None = None
@@ -52,14 +52,14 @@ class SourceConfig(Settings):
 class MixtureConfig(Settings):
     """How windows are drawn from the sources."""
 
-    validation_fraction: float = Field(0.02, ge=0, lt=1)
+    validation_fraction: float = Field(default=0.02, ge=0, lt=1)
     """Share of each source's episodes that is held out."""
-    human_fraction: float | None = Field(None, ge=0, le=1)
+    human_fraction: float | None = Field(default=None, ge=0, le=1)
     """Share of human video among the human and robot samples. By default the weights decide."""
-    history_frames: int = Field(16, ge=0, le=256)
-    max_fps: float | None = Field(None, gt=0)
+    history_frames: int = Field(default=16, ge=0, le=256)
+    max_fps: float | None = Field(default=None, gt=0)
     """Leaves out faster sources, as the paper does with 50 Hz RoboCOIN in action SFT."""
-    max_side: int | None = Field(None, ge=16)
+    max_side: int | None = Field(default=None, ge=16)
     """Shrinks larger pictures while decoding. The paper keeps the recorded size."""
-    frame_cache_mb: float = Field(0, ge=0)
+    frame_cache_mb: float = Field(default=0, ge=0)
     """Decoded frames that each process keeps. Pictures that come from the cache are read-only."""

@@ -68,7 +68,7 @@ def parse_json(text: str, where: object) -> Any:
 
 
 def json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """The entries of a JSON list or of JSON lines, each after its place. A broken line gives its `ValueError`."""
+    """Each place and entry of a JSON list or of JSON lines. A broken line gives its `ValueError`."""
     if path.suffix.lower() == ".json":
         text = read_text(path)
         try:

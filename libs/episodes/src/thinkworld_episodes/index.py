@@ -25,7 +25,7 @@ from .media.clips import Clip
 from .media.handles import held
 from .types import Embodiment
 
-FLAGS = {target: 1 << bit for bit, target in enumerate(TARGETS)}
+FLAGS: dict[str, int] = {target: 1 << bit for bit, target in enumerate(TARGETS)}
 
 
 def row_type(body: Embodiment, has_poses: bool) -> np.dtype[Any]:

@@ -1,5 +1,7 @@
 """What a source holds, which losses it can feed, and everything that is wrong with it."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict, Field
 
 from .config import TARGETS, SourceConfig
@@ -38,7 +40,7 @@ class Inspection(BaseModel):
 
 
 def inspect_source(source: SourceLike) -> Inspection:
-    """Checks every episode without decoding whole videos. A source with nothing usable is reported, not refused.
+    """Checks every episode without decoding whole videos. A source with nothing usable is still reported.
 
     A path that holds no dataset at all, or settings that do not fit it, raise `ValueError` or `OSError`.
     """
@@ -81,6 +83,8 @@ def _collection(name: str, parts: list[SourceConfig]) -> Inspection:
             members.append(
                 Inspection(name=part.path, format="unknown", problems=[str(error)], summary=str(error))
             )
+    counts = ("episodes", "frames", "usable_episodes", "hours")
+    totals: dict[str, Any] = {key: sum(getattr(member, key) for member in members) for key in counts}
     rates = {member.fps for member in members}
     return Inspection(
         name=name,
@@ -92,8 +96,5 @@ def _collection(name: str, parts: list[SourceConfig]) -> Inspection:
         usable=any(member.usable for member in members),
         summary="\n".join(member.summary for member in members),
         members=members,
-        **{
-            key: sum(getattr(member, key) for member in members)
-            for key in ("episodes", "frames", "usable_episodes", "hours")
-        },
+        **totals,
     )

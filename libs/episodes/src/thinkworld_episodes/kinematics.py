@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pytransform3d.trajectories import transforms_from_exponential_coordinates
-from pytransform3d.urdf import UrdfException, parse_urdf
 from scipy.spatial.transform import Rotation
 
 from .channels import Channels
@@ -24,13 +22,16 @@ class ArmPose:
     """The pose of an arm's wrist link in the frame of the URDF's root."""
 
     def __init__(self, arm: Arm, urdf: Path, unit: AngleUnit, columns: Mapping[str, Column]) -> None:
+        # Imported here because it loads matplotlib, which most sources should not wait for.
+        from pytransform3d.urdf import UrdfException, parse_urdf
+
         self._positions = Channels(arm.positions, columns)
         self._names, self._radians = arm.joints, np.pi / 180 if unit == "deg" else 1.0
         self.keys = self._positions.keys
         if self._positions.width != len(arm.joints):
             raise ValueError(f"{len(arm.joints)} joints are named for {self._positions.width} positions")
         try:
-            joints = parse_urdf(read_text(urdf), strict_check=False)[2]
+            joints: list[Any] = parse_urdf(read_text(urdf), strict_check=False)[2]
         except (UrdfException, SyntaxError, AttributeError) as error:
             raise ValueError(f"{urdf} is not a URDF that can be read: {error}") from None
         children = {joint.joint_name: joint.child for joint in joints if joint.joint_type != "fixed"}
@@ -47,6 +48,8 @@ class ArmPose:
 
     def take(self, columns: Mapping[str, NDArray[Any]], length: int) -> NDArray[np.float64]:
         """`[length, 7]`, with NaN where a joint is unmeasured or far outside its limits."""
+        from pytransform3d.trajectories import transforms_from_exponential_coordinates
+
         positions = self._positions.take(columns, length)
         measured = np.isfinite(positions).all(axis=1)
         positions[~measured] = 0

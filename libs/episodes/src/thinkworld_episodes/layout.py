@@ -4,16 +4,13 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .channels import Channels
+from .kinematics import ArmPose
 from .poses import RecordedPose
 from .profile import Profile
 from .readers.contract import Contents
 from .types import Embodiment
-
-if TYPE_CHECKING:
-    from .kinematics import ArmPose
 
 WRIST_WORDS = re.compile(r"wrist|hand(?!le)|grip", re.IGNORECASE)
 MAIN_WORDS = re.compile(r"main|top|high|head|front|ego|base|agent", re.IGNORECASE)
@@ -37,8 +34,6 @@ class Layout:
         if self.why_no_wrists:
             self.wrists, self.head = [], None
         elif profile.urdf and profile.joint_unit and profile.arms:
-            from .kinematics import ArmPose
-
             self.wrists = [
                 ArmPose(arm, Path(profile.urdf), profile.joint_unit, columns) for arm in profile.arms
             ]

@@ -51,7 +51,7 @@ def _presets() -> list[Profile]:
 def _matching_presets(config: SourceConfig, contents: Contents) -> Iterator[Profile]:
     for profile in _presets():
         if _declares(profile.match, contents) and _widths_fit(profile.match, contents):
-            # Its URDF and the user's cameras are checked later, so that a fault there is not a silent mismatch.
+            # The URDF and the user's cameras are checked later, so that a fault is not a silent mismatch.
             bare = {"urdf": None} | ({"cameras": (), "wrist_cameras": None} if config.cameras else {})
             with suppress(ValueError):
                 Layout(profile.model_copy(update=bare), contents)

@@ -69,10 +69,10 @@ class Profile(Settings):
     setup: str | None = None
     control: str | None = None
     human: bool = False
-    hands: int | None = Field(None, ge=1, le=2)
-    fps: float | None = Field(None, gt=0)
-    horizon: float | None = Field(None, gt=0)
-    history_rate: float | None = Field(None, gt=0)
+    hands: int | None = Field(default=None, ge=1, le=2)
+    fps: float | None = Field(default=None, gt=0)
+    horizon: float | None = Field(default=None, gt=0)
+    history_rate: float | None = Field(default=None, gt=0)
     cameras: Names = ()
     """The main view first. With none, every colour camera is used, and fixed ones come before wrists."""
     optional_cameras: Names = ()
@@ -82,12 +82,12 @@ class Profile(Settings):
     actions: Names | None = None
     state_names: Names | None = None
     action_names: Names | None = None
-    wrists: tuple[Pose, ...] = Field((), max_length=2)
+    wrists: tuple[Pose, ...] = Field(default=(), max_length=2)
     """Left first."""
     head: Pose | None = None
     """For people: the head camera, whose +z axis looks forward."""
     up: Axis | None = None
-    arms: tuple[Arm, ...] = Field((), max_length=2)
+    arms: tuple[Arm, ...] = Field(default=(), max_length=2)
     urdf: str | None = None
     joint_unit: AngleUnit | None = None
     match: Match = Match()

@@ -10,7 +10,7 @@ from .config import Settings
 
 
 class Scale(Settings):
-    """Maps each channel's `low` to -1 and `high` to 1. A constant channel maps to 0, and back to its value."""
+    """Maps each channel's `low` to -1 and `high` to 1. A constant one maps to 0, and back to its value."""
 
     low: tuple[float, ...]
     high: tuple[float, ...]

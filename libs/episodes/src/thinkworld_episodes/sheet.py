@@ -1,4 +1,4 @@
-"""Draws one sample as the model gets it, so that a wrong camera, turn or pose convention shows at a glance."""
+"""Draws one sample as the model gets it, so that a wrong camera, turn or pose shows at a glance."""
 
 import textwrap
 from pathlib import Path
@@ -22,7 +22,7 @@ PLANES = {"x-y": (0, 1), "x-z": (0, 2), "y-z": (1, 2)}
 
 
 def contact_sheet(source: Source | SourceLike, out_png: str | Path) -> Path:
-    """Saves the history, views, future frame and wrist path of a window that has as many of them as possible."""
+    """Saves the history, views, future frame and wrist path of a window that has most of them."""
     opened = source if isinstance(source, Source) else open_sources([source])[0]
     target = next(target for target in ("wrists", "future", "actions", "answer") if target in opened.targets)
     windows = Windows(opened, {target}, 0, "train")

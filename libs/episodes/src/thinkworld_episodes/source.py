@@ -69,6 +69,8 @@ class Source:
         }
         if self.format == "questions":
             reasons = {"answer": "no usable entry"}
+        if not self.episodes:
+            reasons = dict.fromkeys(reasons, "no usable episode")
         reasons |= dict.fromkeys(self.config.withhold, "withheld")
         return {target: reason for target, reason in reasons.items() if target not in self.targets}
 
@@ -79,7 +81,8 @@ class Source:
             size = f"{self.index.starts[-1]:,} questions"
         else:
             length = f"{self.hours:,.1f} h" if self.hours >= 1 else f"{self.hours * 60:.1f} min"
-            size = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}, {length} at {self.embodiment.fps:g} fps"
+            episodes = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}"
+            size = f"{episodes}, {length} at {self.embodiment.fps:g} fps"
         parts = [f"{self.name}: {self.format}, {self.match}, {size}"]
         parts.append(f"feeds {', '.join(t for t in TARGETS if t in self.targets) or 'nothing'}")
         if self.lacks:
@@ -91,7 +94,7 @@ class Source:
     def sample(
         self, episode: int, frame: int, config: MixtureConfig = DEFAULTS, *, load_future: bool = True
     ) -> Sample:
-        """The window at a frame of the `episode`-th usable episode. An undecodable picture raises `OSError`."""
+        """The window at a frame of the `episode`-th usable episode. A broken picture raises `OSError`."""
         body, index = self.embodiment, self.index
         if not 0 <= episode < self.episodes:
             raise IndexError(f"{self.name} has {self.episodes} usable episodes, so no episode {episode}.")

@@ -20,7 +20,7 @@ CONSTANT = 1e-6
 
 
 def training_statistics(sources: Sequence[Source], config: MixtureConfig) -> dict[str, Statistics]:
-    """The 1st and 99th percentiles of state and actions for each embodiment's name, pooled over its sources."""
+    """The 1st and 99th percentiles of state and actions by embodiment name, pooled over its sources."""
     groups: dict[str, list[Source]] = {}
     for source in sources:
         group = groups.setdefault(source.embodiment.name, [])

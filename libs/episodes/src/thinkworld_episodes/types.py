@@ -27,12 +27,12 @@ class Embodiment(BaseModel):
     """Those of `cameras` that wrist dropout may hide."""
     state_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
-    hands: int = Field(2, ge=1, le=2)
+    hands: int = Field(default=2, ge=1, le=2)
     human: bool = False
     fps: float = Field(gt=0)
-    horizon: float = Field(1.0, gt=0)
+    horizon: float = Field(default=1.0, gt=0)
     """Seconds covered by a CoD and an action chunk, and the distance to the future frame."""
-    history_rate: float = Field(2.0, gt=0)
+    history_rate: float = Field(default=2.0, gt=0)
     """Hertz of the grid on which history frames lie."""
 
     @property

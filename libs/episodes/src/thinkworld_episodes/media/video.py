@@ -39,11 +39,12 @@ class Video:
             self._file = av.open(self.path, container_options={"codec_whitelist": "none"})
         except av.FFmpegError as error:
             raise OSError(error.strerror) from error
-        self._stream: Any = self._file.streams.best("video")
-        if self._stream is None or self._stream.codec_context is None:
+        stream = self._file.streams.best("video")
+        if stream is None or stream.codec_context is None:
             self.close()
             raise OSError("no video stream that FFmpeg can decode")
-        self._codec = self._stream.codec_context
+        self._stream: Any = stream
+        self._codec: Any = stream.codec_context
         # Workers are the unit of parallelism, and a threaded decoder would not survive a fork.
         self._codec.thread_count = 1
         self._can_skip = self._codec.name in SKIPPING_CODECS

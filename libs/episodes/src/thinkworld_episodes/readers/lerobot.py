@@ -151,5 +151,5 @@ class LeRobotReader:
         if stamps is not None and stamps[-1] > stamps[0]:
             rate = (len(rows) - 1) / float(stamps[-1] - stamps[0])
             if abs(rate / self._info.fps - 1) > RATE_TOLERANCE:
-                kind = f"timestamps disagree with the declared {self._info.fps:g} fps (set `fps` if they are right)"
+                kind = f"timestamps are not at {self._info.fps:g} fps (set `fps` if they are right)"
                 yield Problem(kind, episode_name(number), f"{rate:.3g} fps")

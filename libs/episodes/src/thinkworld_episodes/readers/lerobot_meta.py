@@ -50,7 +50,7 @@ class Info(BaseModel):
     fps: float = Field(gt=0, allow_inf_nan=False)
     features: dict[str, Feature]
     robot_type: Any = None
-    total_episodes: int | None = Field(None, le=MAX_EPISODES)
+    total_episodes: int | None = Field(default=None, le=MAX_EPISODES)
     total_frames: int | None = None
     chunks_size: int | None = None
     data_path: str | None = None

@@ -38,7 +38,7 @@ class VideoFinder:
     ) -> Clip:
         """`frames` holds the rows' frame numbers; `data` their file, first row, and the file's row count."""
         fps, first = self._info.fps, frames.start
-        place = [
+        place: list[Any] = [
             listed.get(f"videos/{key}/{part}") for part in ("chunk_index", "file_index", "from_timestamp")
         ]
         if not self._info.is_v3 or "episode_index" in self._template:
@@ -49,7 +49,7 @@ class VideoFinder:
                 # One frame per row, whatever rate the file claims and whatever the rows are numbered.
                 fps, first = rate, 0
         elif None not in place:
-            chunk, file, start = place  # type: ignore[assignment]
+            chunk, file, start = place
             path = fill(self._template, key, int(chunk), int(file), episode)
             extent, rate = self._extent(path)
             stop = listed.get(f"videos/{key}/to_timestamp")

@@ -23,7 +23,7 @@ def _demos(file: Any) -> list[str]:
 
 
 class LiberoReader:
-    """LIBERO stores the observation that follows each action, so row `t` here is paired with action `t + 1`."""
+    """LIBERO stores the observation that follows each action, so row `t` is paired with action `t + 1`."""
 
     def __init__(self, path: Path, example: Path) -> None:
         self.root, self._path = folder_of(path), path

@@ -1,4 +1,4 @@
-"""Question-answer files about pictures and videos. An entry is an episode, and its questions are its frames."""
+"""Question-answer files on pictures and videos. An entry is an episode, whose frames are its questions."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache

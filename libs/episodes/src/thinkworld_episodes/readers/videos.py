@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from ..files import VIDEO_SUFFIXES, folder_of, in_threads, with_suffix
 from ..media.clips import EXACT, Clip
 from ..media.video import Video
@@ -58,7 +56,10 @@ class VideoReader:
             yield Problem("HDR video is read without tone mapping, and looks pale", name)
         if is_cut:
             yield Problem("the video is cut short, and its start is used", name, f"{times[-1]:.1f} s")
-        spans = [(*np.searchsorted(times, cue[:2]).tolist(), cue[2]) for cue in captions.cues.get(path, [])]
+        spans = [
+            (int(times.searchsorted(start)), int(times.searchsorted(end)), text)
+            for start, end, text in captions.cues.get(path, [])
+        ]
         texts, text_ids = spans_as_texts(spans, len(times), captions.whole.get(path, ""))
         clip = Clip("video", name, start=float(times[0]), step=0)
         yield Episode(name, len(times), {CAMERA: clip}, texts, text_ids, times=times - times[0])
