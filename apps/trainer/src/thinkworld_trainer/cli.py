@@ -1,0 +1,148 @@
+"""The `thinkworld` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Train and evaluate ThinkWorld policies.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder. Naming it again resumes the run.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting of the recipe.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def demo(
+    out: Out = None,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="The same steps in under a minute, with no download.")
+    ] = False,
+    blind: Annotated[
+        bool, typer.Option("--blind", help="The baseline that is given blank pictures.")
+    ] = False,
+    overrides: Overrides = None,
+) -> None:
+    """Record demonstrations in Meta-World, train all four stages, evaluate, and write a report."""
+    name = "demo" + "-smoke" * smoke + "-blind" * blind
+    settings = ["model.prompt.blind=true"] * blind + (overrides or [])
+    train("smoke" if smoke else "tiny", out=out or Path("runs", name), overrides=settings)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, typer.Argument(help="A dataset's folder, file or hub id.")],
+    embodiment: Annotated[str | None, typer.Option(help="A preset's name or a TOML file.")] = None,
+    sheet: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw one sample here.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a dataset holds, which losses it can feed, and what is wrong with it."""
+    from thinkworld_episodes import SourceConfig, contact_sheet, inspect_source
+
+    config = SourceConfig(path=path, embodiment=embodiment)
+    found = inspect_source(config)
+    if as_json:
+        print(found.model_dump_json())
+    else:
+        print(found.summary)
+        print(f"{found.episodes:,} episodes and {found.frames:,} frames are listed.")
+        print(f"Cameras: {', '.join(found.cameras) or 'none'}")
+        print(f"Columns: {', '.join(f'{name} ({width})' for name, width in found.columns.items()) or 'none'}")
+        print("Problems:" if found.problems else "No problems.", *found.problems, sep="\n  ")
+    if sheet:
+        print(f"Contact sheet: {contact_sheet(config, sheet)}", file=sys.stderr)
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, typer.Argument(help="A shipped recipe, such as tiny or paper, or a TOML file.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="A dataset's folder or hub id. Repeat it to mix several."),
+    ] = None,
+    out: Out = None,
+    overrides: Overrides = None,
+) -> None:
+    """Train a recipe."""
+    from thinkworld_trainer.loop import Stopped
+    from thinkworld_trainer.recipe import load_recipe
+    from thinkworld_trainer.train import train as run
+
+    loaded = load_recipe(recipe, data or (), overrides or ())
+    out = out or Path("runs", Path(recipe).stem)
+    try:
+        results = run(loaded, out)
+    except Stopped as stopped:
+        print(stopped, file=sys.stderr)
+        raise typer.Exit(130) from None
+    if results is not None:
+        if "success" in results:
+            _print_scores(results | {"tasks": results["per_task"]})
+        print(f"Checkpoint: {out / 'checkpoint'}\nReport: {out / 'report.html'}")
+
+
+@app.command("eval")
+def evaluate(
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")],
+    env: Annotated[str, typer.Option(metavar="NAME", help="The simulator: metaworld.")],
+    tasks: Annotated[str | None, typer.Option(metavar="A,B", help="By default the demo's eight.")] = None,
+    episodes: Annotated[int, typer.Option(metavar="PER_TASK", min=1)] = 15,
+    seed: Annotated[int, typer.Option(min=0, help="No seed gives a scene that was recorded.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Run a checkpoint in closed loop."""
+    if env != "metaworld":
+        raise ValueError(f"There is no environment {env}: use --env metaworld.")
+    from thinkworld_trainer.machine import MachineConfig, open_machine
+    from thinkworld_trainer.simulate import evaluate_checkpoint
+
+    names = [name.strip() for name in tasks.split(",") if name.strip()] if tasks else None
+    with open_machine(MachineConfig()) as machine:
+        evaluation = evaluate_checkpoint(checkpoint, machine, tasks=names, episodes=episodes, seed=seed)
+    if as_json:
+        print(evaluation.model_dump_json())
+    else:
+        _print_scores(evaluation.model_dump())
+
+
+@app.command()
+def report(run_dir: Annotated[Path, typer.Argument(help="The --out folder of a finished run.")]) -> None:
+    """Write a run's report.html again."""
+    from thinkworld_trainer.report.page import write_report
+    from thinkworld_trainer.run_folder import RunFolder
+
+    print(write_report(RunFolder(run_dir)))
+
+
+def _print_scores(scores: dict) -> None:
+    rows = scores["tasks"] | {"all": scores}
+    width = max(map(len, rows))
+    print(f"{'task':<{width}}  success  95% interval  episodes")
+    for name, score in rows.items():
+        low, high = score["interval"]
+        print(
+            f"{name:<{width}}  {score['success']:>7.0%}  {low:>4.0%} to {high:>4.0%}  {score['episodes']:>8}"
+        )
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        if os.environ.get("THINKWORLD_TRACEBACK"):
+            raise
+        sys.exit(f"Error: {' '.join(str(error).split())}")

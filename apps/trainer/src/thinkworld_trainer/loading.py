@@ -1,0 +1,105 @@
+"""The batches of each step. They depend on the seed and the step alone, so any step can be resumed."""
+
+import signal
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch.utils.data import DataLoader, Dataset
+
+from thinkworld_episodes import Mixture
+from thinkworld_policy import AugmentationConfig, Batch, Example, Processor, TooLongError, collate
+from thinkworld_trainer.machine import Machine
+
+_ATTEMPTS = 50
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One kind of batch that a stage draws at each of `steps`."""
+
+    mixture: Mixture
+    batch: int
+    steps: range
+    seed: int
+    targets: Collection[str]
+    augmentation: AugmentationConfig | None = None
+    imagine_actions: bool = True
+    """Whether samples that have actions take the future loss too."""
+    name: str = "main"
+
+
+@dataclass
+class StepData:
+    """One rank's share of a step: the micro-batches of each stream, by name."""
+
+    batches: dict[str, list[Batch]] = field(default_factory=dict)
+    dropped: int = 0
+    """Over-length samples that others replaced."""
+
+
+@dataclass(frozen=True)
+class Steps(Dataset[StepData | Exception]):
+    streams: Sequence[Stream]
+    processor: Processor
+    action_width: int
+    machine: Machine
+
+    def __post_init__(self) -> None:
+        for stream in self.streams:
+            if stream.batch % self.machine.ranks:
+                raise ValueError(
+                    f"A batch of {stream.batch} does not divide among {self.machine.ranks} ranks: change either."
+                )
+
+    def __getitem__(self, step: int) -> StepData | Exception:
+        data, size = StepData(), self.machine.config.micro_batch
+        try:
+            for stream in self.streams:
+                if step in stream.steps:
+                    share = stream.batch // self.machine.ranks
+                    first = step * stream.batch + self.machine.rank * share
+                    examples = [self._example(stream, index, data) for index in range(first, first + share)]
+                    data.batches[stream.name] = [
+                        collate(examples[i : i + size], self.action_width) for i in range(0, share, size)
+                    ]
+        except (ValueError, OSError) as error:
+            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+        return data
+
+    def load(self, steps: range, workers: int = 0) -> Iterator[StepData]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=steps,
+            num_workers=workers,
+            collate_fn=_as_is,
+            worker_init_fn=_ignore_stop,
+        )
+        for data in loader:
+            if isinstance(data, Exception):
+                raise data
+            yield data
+
+    def _example(self, stream: Stream, index: int, data: StepData) -> Example:
+        for attempt in range(_ATTEMPTS):
+            # Replacements come from far beyond any step of the run.
+            place = index + (attempt and ((index * _ATTEMPTS + attempt) * 7919 + 2**40))
+            sample, targets = stream.mixture[place], set(stream.targets)
+            if sample.actions is not None and not stream.imagine_actions:
+                targets.discard("future")
+            try:
+                return self.processor.example(sample, stream.seed << 64 | place, targets, stream.augmentation)
+            except TooLongError as error:
+                data.dropped += 1
+                cause = error
+        raise ValueError(f"{_ATTEMPTS} samples in a row were too long. {cause}")
+
+
+def _as_is(data: object) -> object:
+    return data
+
+
+def _ignore_stop(worker: int) -> None:
+    """Ctrl-C and schedulers signal the workers too, and the main process needs them until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

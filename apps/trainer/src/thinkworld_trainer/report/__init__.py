@@ -1,0 +1,1 @@
+"""A run's `report.html`: one file that needs no network."""

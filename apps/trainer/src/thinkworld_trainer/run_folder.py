@@ -1,0 +1,115 @@
+"""A run's folder: what it holds, and who may write to it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    @property
+    def demonstrations(self) -> Path:
+        return self.path / "demonstrations"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "snapshots"
+
+    def after(self, stage: str) -> Path:
+        """The checkpoint that a stage before the last one leaves."""
+        return self.path / "stages" / stage
+
+    def read(self, name: str) -> dict[str, Any]:
+        path = self.path / f"{name}.json"
+        if not path.is_file():
+            raise FileNotFoundError(
+                f"{self.path} has no {path.name}: give the --out folder of a finished run."
+            )
+        try:
+            fields = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged ({error}): restore it, or use another --out.") from error
+        if not isinstance(fields, dict) or fields.get("version") != VERSION:
+            raise ValueError(
+                f"{path} is not of format version {VERSION}: upgrade ThinkWorld, or use another --out."
+            )
+        return fields
+
+    def write(self, name: str, fields: Mapping[str, Any]) -> None:
+        write_whole(self.path / f"{name}.json", json.dumps({"version": VERSION, **fields}, indent=1).encode())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Without the unfinished last line that a crash may have left."""
+        lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def pin(self, name: str, fields: Mapping[str, Any]) -> None:
+        """Records something that the result depends on, and refuses a change once work has been done."""
+        started = self.metrics.exists() or (name == "recipe" and self.demonstrations.exists())
+        if not (started and (self.path / f"{name}.json").exists()):
+            self.write(name, fields)
+        elif changes := _differences(self.read(name), {"version": VERSION, **json.loads(json.dumps(fields))}):
+            raise ValueError(
+                f"{self.path} holds a run with a different {name} ({'; '.join(changes[:3])}):"
+                " use another --out, or delete that folder to start again."
+            )
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Holds the folder for this process. The operating system lets go of it when the process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        names = {path.name for path in self.path.iterdir() if not path.name.startswith(".")}
+        if "recipe.json" not in names and names & _WRITTEN:
+            raise FileExistsError(
+                f"{self.path} is not a run, yet holds {min(names & _WRITTEN)}: use another --out."
+            )
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise OSError(
+                f"Another process is using {self.path}: wait for it, or use another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+_WRITTEN = {
+    *("checkpoint", "demonstrations", "snapshots", "stages", "tensorboard", "videos"),
+    *("data.json", "futures.png", "metrics.jsonl", "report.html", "results.json"),
+}
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader finds the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(content)
+    partial.replace(path)
+
+
+def _differences(old: Any, new: Any, where: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [
+            line for key in old | new for line in _differences(old.get(key), new.get(key), f"{where}{key}.")
+        ]
+    return [] if old == new else [f"{where[:-1]} was {json.dumps(old)}, now {json.dumps(new)}"]

@@ -1,0 +1,120 @@
+"""RL: GRPO on the world reward, with a weak replay of labelled CoDs."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollout_loss
+from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
+from thinkworld_trainer.engine import Parts
+from thinkworld_trainer.features import Features
+from thinkworld_trainer.loading import StepData, Stream
+from thinkworld_trainer.stages.base import Share, Split, Stage, StageConfig, language_parameters
+
+
+class RlConfig(StageConfig):
+    steps: NonNegativeInt = 2000
+    learning_rate: PositiveFloat = 1e-6
+    warmup: float = Field(0.025, ge=0, le=1)
+    validate_every: PositiveInt = 200
+    replay_batch: PositiveInt = 64
+    max_cod_tokens: PositiveInt = 256
+    """A candidate that has not closed by then is malformed."""
+    grpo: GRPOConfig = GRPOConfig()
+
+
+class Seen(NamedTuple):
+    """A batch with its visual features. The tower is frozen, so they serve every pass of a step."""
+
+    batch: Batch
+    features: Tensor
+
+
+@dataclass(frozen=True)
+class CodPolicy:
+    """The model as `cod_rl` sees it."""
+
+    model: ThinkWorld
+    max_tokens: int
+
+    def sample(self, prompts: Seen, group_size: int, /) -> Candidates:
+        batch, shape = prompts.batch, (group_size, self.max_tokens)
+        chance = np.stack(
+            [np.random.default_rng(seed).random(shape, dtype=np.float32) for seed in batch.seeds]
+        )
+        context = self.model.read(batch.prompts, prompts.features)
+        thoughts = think(self.model, context, batch.windows, torch.from_numpy(chance).to(self.model.device))
+        well_formed = thoughts.mask.new_tensor(
+            [[cod is not None for cod in group] for group in thoughts.cods]
+        )
+        return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, thoughts.imagined)
+
+    def log_probs(self, prompts: Seen, candidates: Candidates, /) -> Tensor:
+        context = self.model.read(prompts.batch.prompts, prompts.features)
+        return score(self.model, context, candidates.tokens, candidates.mask)
+
+
+@dataclass
+class Rl(Stage[RlConfig]):
+    name = "rl"
+    _reference: CodPolicy | None = None
+
+    def streams(self, split: Split) -> list[Stream]:
+        config, always = self.config, range(2**32)
+        videos = self.data.mixture({"future"}, self.seed, split)
+        if not videos:
+            return []
+        streams = [Stream(videos, config.batch, always, self.seed, {"future", "current"})]
+        labelled = self.data.mixture({"wrists"}, self.seed + 2**32, split, load_future=False)
+        if labelled and config.grpo.replay_weight:
+            streams.append(
+                Stream(labelled, config.replay_batch, always, self.seed, {"wrists"}, name="replay")
+            )
+        return streams
+
+    def begin(self, model: ThinkWorld) -> Parts:
+        if self.config.grpo.kl:
+            shared = [model.processor, model.expert, model.future_head, *model.backbone.vision]
+            frozen = copy.deepcopy(model, {id(part): part for part in shared}).requires_grad_(False)
+            self._reference = CodPolicy(frozen, self.config.max_cod_tokens)
+        return [(language_parameters(model), self.config.learning_rate)]
+
+    def shares(self, model: ThinkWorld, features: Features, data: StepData) -> Iterator[Share]:
+        config, policy = self.config, CodPolicy(model, self.config.max_cod_tokens)
+        batches = [to_device(batch, model.device) for batch in data.batches["main"]]
+        seen = [Seen(batch, model.see(batch.prompts)) for batch in batches]
+        rollouts = [
+            roll_out(
+                policy, self._reference, s, features(s.batch.futures), features(s.batch.currents), config.grpo
+            )
+            for s in seen
+        ]
+        rewards = torch.cat([rollout.rewards for rollout in rollouts])
+        standardised = advantages(rewards, self._gather).split([len(batch) for batch in batches])
+        zero = rewards.new_zeros(())
+        for prompts, rollout, advantage in zip(seen, rollouts, standardised, strict=True):
+            loss, metrics = rollout_loss(policy, prompts, rollout, advantage, config.grpo)
+            weight = len(prompts.batch) / config.batch
+            weighted = {
+                name: value * (1 if name.endswith("_gap") else weight) for name, value in metrics.items()
+            }
+            yield Share(rl_loss(weight * loss, zero, config.grpo), weighted)
+
+        replays = data.batches.get("replay", [])
+        (tokens,) = self.total(sum(int(batch.turns.supervised.sum()) for batch in replays))
+        for batch in replays:
+            batch = to_device(batch, model.device)
+            replay = -model.respond(model.read(batch.prompts), batch.turns).log_probs.sum() / tokens
+            yield Share(rl_loss(zero, replay, config.grpo), {"replay_loss": replay})
+
+    def end(self, model: ThinkWorld) -> None:
+        self._reference = None
+
+    def _gather(self, local: Tensor) -> Tensor:
+        return local.new_tensor([row for rows in self.machine.gather(local.tolist()) for row in rows])

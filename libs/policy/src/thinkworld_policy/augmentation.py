@@ -1,0 +1,67 @@
+"""The paper's image augmentation, drawn once and replayed over all the frames of a sample."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
+from torchvision.transforms.v2 import functional as tf
+
+_ADJUSTMENTS = (tf.adjust_brightness, tf.adjust_contrast, tf.adjust_saturation, tf.adjust_hue)
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """One draw. The crop is in fractions of a side, so it fits cameras of any size."""
+
+    side: float
+    top: float
+    left: float
+    degrees: float
+    colors: tuple[tuple[int, float], ...]
+    """Which of brightness, contrast, saturation and hue to adjust and by how much, in order."""
+    blur: float | None
+
+    def without_geometry(self) -> "Augmentation":
+        """For answers that name points in the picture, which must stay where they are."""
+        return replace(self, side=1.0, top=0.0, left=0.0, degrees=0.0)
+
+    def crop(self, frame: Tensor) -> Tensor:
+        height, width = frame.shape[-2:]
+        top, left = int(self.top * height), int(self.left * width)
+        return frame[..., top : top + round(self.side * height), left : left + round(self.side * width)]
+
+    def distort(self, frames: Tensor) -> Tensor:
+        """Everything after the crop. It runs on the resized frames, which are far fewer pixels."""
+        if self.degrees:
+            frames = tf.rotate(frames, self.degrees)
+        for which, amount in self.colors:
+            frames = _ADJUSTMENTS[which](frames, amount)
+        return tf.gaussian_blur(frames, [5, 5], [self.blur]) if self.blur else frames
+
+
+class AugmentationConfig(BaseModel):
+    """What supervised training does to a sample. RL and deployment do none of it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    state_dropout: float = Field(0.1, ge=0, le=1)
+    wrist_dropout: float = Field(0.2, ge=0, le=1)
+    images: bool = True
+    """False leaves the pictures as they are, whatever the values below."""
+    crop_area: float = Field(0.95, gt=0, le=1)
+    degrees: float = Field(5.0, ge=0, le=180)
+    color: float = Field(0.2, ge=0, lt=1)
+    """The range of brightness, contrast and saturation around 1."""
+    hue: float = Field(0.05, ge=0, le=0.5)
+    blur_probability: float = Field(0.2, ge=0, le=1)
+
+    def draw(self, rng: np.random.Generator) -> Augmentation | None:
+        if not self.images:
+            return None
+        side = self.crop_area**0.5
+        top, left = rng.uniform(0, 1 - side, 2).tolist()
+        amounts = [*rng.uniform(1 - self.color, 1 + self.color, 3).tolist(), rng.uniform(-self.hue, self.hue)]
+        colors = tuple((which, amounts[which]) for which in rng.permutation(4).tolist())
+        blur = rng.uniform(0.1, 1.0) if rng.random() < self.blur_probability else None
+        return Augmentation(side, top, left, rng.uniform(-self.degrees, self.degrees), colors, blur)

@@ -1,0 +1,61 @@
+"""The VLMs that can serve as a backbone, and how each is opened."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
+from transformers.utils import logging
+
+from thinkworld_policy.backbones.base import Backbone
+from thinkworld_policy.backbones.qwen3_vl import Qwen3VL
+from thinkworld_policy.backbones.smolvlm import SmolVLM
+
+_BACKBONES: dict[str, type[Qwen3VL | SmolVLM]] = {"qwen3_vl": Qwen3VL, "smolvlm": SmolVLM}
+
+
+def open_backbone(name: str | Path, *, weights: bool = True, dtype: torch.dtype = torch.float32) -> Backbone:
+    """From a hub id or a folder. Without `weights` it is initialised at random and none are fetched."""
+    config = _fetch(AutoConfig, name)
+    if config.model_type not in _BACKBONES:
+        raise ValueError(f"{name} is a {config.model_type} model: use one of type {' or '.join(_BACKBONES)}.")
+    if not weights:
+        return _BACKBONES[config.model_type](AutoModelForImageTextToText.from_config(config, dtype=dtype))
+    vlm, report = _fetch(
+        AutoModelForImageTextToText, name, dtype=dtype, use_safetensors=True, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(
+            f"{name} lacks {len(missing)} tensors, such as {missing[0]}: copy or download it again."
+        )
+    return _BACKBONES[config.model_type](vlm)
+
+
+def open_text_tokenizer(name: str | Path) -> Tokenizer:
+    return _fetch(AutoTokenizer, name).backend_tokenizer
+
+
+@contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """transformers draws one for every save and load, however brief."""
+    shown = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if shown:
+            logging.enable_progress_bar()
+
+
+def _fetch(kind: Any, name: str | Path, **options: Any) -> Any:
+    try:
+        with without_progress_bars() if Path(name).exists() else nullcontext():
+            return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except OSError as error:
+        raise OSError(
+            f"Cannot open the backbone {name} ({str(error).splitlines()[0]}). Check the name and the network,"
+            " run `hf auth login` if it is gated, or set model.backbone to a folder that holds it."
+        ) from error

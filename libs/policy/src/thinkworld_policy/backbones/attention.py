@@ -1,0 +1,88 @@
+"""Who attends to whom. Linear layers run on real tokens alone; only attention sees padding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Moves between padded `[B, S, ...]` and packed `[tokens, ...]`."""
+
+    shape: tuple[int, int]
+    slots: Tensor | None = None
+    """Of the real tokens in the flattened padded layout. None if all are real."""
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "Packing":
+        slots = mask.flatten().nonzero()[:, 0]
+        return cls((mask.shape[0], mask.shape[1]), None if len(slots) == mask.numel() else slots)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        flat = padded.flatten(0, 1)
+        return flat if self.slots is None else flat.index_select(0, self.slots)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        if self.slots is not None:
+            rows = self.shape[0] * self.shape[1]
+            packed = packed.new_zeros(rows, *packed.shape[1:]).index_copy_(0, self.slots, packed)
+        return packed.unflatten(0, self.shape)
+
+
+@dataclass(frozen=True)
+class Context:
+    """The keys and values of prompts, and of any turns said after them. Turns share their prompt's."""
+
+    keys: list[Tensor]
+    """Per layer `[B, S, kv_width]`, after the key norm and RoPE."""
+    values: list[Tensor]
+    visible: Tensor
+    """`[B, G, S]`: which of them each turn may see. `G` is 1 for prompts alone."""
+    next_position: Tensor
+    """`[B, G]`."""
+
+    def visible_after(self, mask: Tensor) -> Tensor:
+        """`visible` once turns with this `[B, G, T]` mask have been added: each sees itself and no other."""
+        own = torch.eye(mask.shape[1], dtype=torch.bool, device=mask.device)[:, :, None] & mask[:, None]
+        return torch.cat([self.visible.expand(-1, mask.shape[1], -1), own.flatten(2)], dim=2)
+
+
+def turn_mask(visible: Tensor, length: int) -> Tensor:
+    """Makes `Context.visible_after` causal among the `G * length` newest tokens: `[B, 1, G * length, S]`."""
+    groups, keys = visible.shape[1:]
+    query = torch.arange(groups * length, device=visible.device).view(groups, length, 1)
+    causal = torch.arange(keys, device=visible.device) <= query + (keys - groups * length)
+    return (visible[:, :, None] & causal).flatten(1, 2)[:, None]
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
+    """`query [B, T, heads, d]` over `[B, S, kv_width]`, causally if there is no mask: `[B, T, heads * d]`."""
+    query = query.transpose(1, 2)
+    keys, values = (x.unflatten(-1, (-1, query.shape[-1])).transpose(1, 2) for x in (keys, values))
+    if mask is None:
+        out = F.scaled_dot_product_attention(query, keys, values, is_causal=True, enable_gqa=True)
+    else:
+        # The fused kernels that take a mask cannot share heads, so those that share become more queries.
+        folded = query.reshape(*keys.shape[:2], -1, query.shape[-1])
+        mask = mask.repeat(1, 1, query.shape[1] // keys.shape[1], 1)
+        out = F.scaled_dot_product_attention(folded, keys, values, mask).reshape(query.shape)
+    return out.transpose(1, 2).flatten(2)
+
+
+def rotation(angles: Tensor) -> Tensor:
+    """The table that `rotate` needs, from FP32 angles `[tokens, d / 2]`: `[2, tokens, 1, d]`."""
+    cos, sin = angles.cos(), angles.sin()
+    return torch.stack([torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)])[:, :, None]
+
+
+def rotate(x: Tensor, table: Tensor) -> Tensor:
+    """RoPE on `[..., tokens, heads, d]`, with channel `j` paired with `j + d / 2`."""
+    cos, sin = table.to(x.dtype)
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+
+
+def frequencies(theta: float, count: int, device: torch.device) -> Tensor:
+    """Computed where they are used: as a module's buffer they would be rounded by a cast to BF16."""
+    return 1.0 / theta ** (torch.arange(count, dtype=torch.float32, device=device) / count)

@@ -1,0 +1,133 @@
+"""Qwen3-VL, the paper's backbone."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from thinkworld_episodes import Image
+from thinkworld_policy.backbones.attention import frequencies, rotate, rotation
+from thinkworld_policy.backbones.base import Backbone, ChatFormat
+from thinkworld_policy.prompt import Grid, Picture, Piece
+from thinkworld_policy.vocabulary import Vocabulary
+
+CONTROL_TOKENS = (
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+)
+
+
+def time_stamp(first: int, second: int, rate: float) -> str:
+    """The text before a pair of video frames, from their indices."""
+    return f"<{(first / rate + second / rate) / 2:.1f} seconds>"
+
+
+class Qwen3VLFormat(ChatFormat):
+    def size(self, frame: Image, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+        height, width = frame.shape[:2]
+        area = round(height / self.cell) * round(width / self.cell) * self.cell**2
+        scale, whole = 1.0, round
+        if area > max_pixels:
+            scale, whole = math.sqrt(height * width / max_pixels), math.floor  # type: ignore[assignment]
+        elif area < min(min_pixels, max_pixels):
+            scale, whole = math.sqrt(height * width / min(min_pixels, max_pixels)), math.ceil  # type: ignore[assignment]
+        rows, columns = (max(1, whole(side / scale / self.cell)) for side in (height, width))
+        return rows * self.cell, columns * self.cell
+
+    def image(self, frame: Image, size: tuple[int, int]) -> list[Piece]:
+        return self._wrap(Picture((frame,), size), "<|image_pad|>")
+
+    def video(self, frames: Sequence[Image], size: tuple[int, int], rate: float) -> list[Piece]:
+        pieces: list[Piece] = []
+        for first in range(0, len(frames), 2):
+            second = min(first + 1, len(frames) - 1)
+            pair = Picture((frames[first], frames[second]), size)
+            pieces += [time_stamp(first, second, rate), *self._wrap(pair, "<|video_pad|>")]
+        return pieces
+
+    def user_turn(self, content: Sequence[Piece]) -> list[Piece]:
+        start, end = self.vocabulary.id("<|im_start|>"), self.vocabulary.id("<|im_end|>")
+        return [start, "user\n", *content, end, "\n", start, "assistant\n"]
+
+    def answer(self, text: str) -> list[Piece]:
+        return [text, self.vocabulary.id("<|im_end|>")]
+
+    def _wrap(self, picture: Picture, placeholder: str) -> list[Piece]:
+        token = self.vocabulary.id
+        grid = Grid(picture, token(placeholder), picture.size[0] // self.cell, picture.size[1] // self.cell)
+        return [token("<|vision_start|>"), grid, token("<|vision_end|>")]
+
+
+class Qwen3VL(Backbone):
+    def __init__(self, vlm: Any) -> None:
+        super().__init__(vlm, vlm.model.language_model, [vlm.model.visual])
+
+    def chat_format(self, vocabulary: Vocabulary) -> ChatFormat:
+        config = self.vlm.config.vision_config
+        return Qwen3VLFormat(vocabulary, cell=config.patch_size * config.spatial_merge_size)
+
+    def angles(self, positions: Tensor) -> Tensor:
+        # Interleaved M-RoPE: frequencies take turns at time, row and column, and time has those left over.
+        rope = self.language.config.rope_parameters
+        _, rows, columns = rope["mrope_section"]
+        index = torch.arange(self.head_width // 2, device=positions.device)
+        axis = (index % 3 == 1) * (index < 3 * rows) + 2 * (index % 3 == 2) * (index < 3 * columns)
+        return positions[axis].T * frequencies(rope["rope_theta"], len(index), positions.device)
+
+    def see(self, pixels: Tensor) -> Tensor:
+        # transformers' own forward attends to one picture at a time and synchronises with the host.
+        tower = self.vlm.model.visual
+        config = tower.config
+        rows, columns = (side // config.patch_size for side in pixels.shape[-2:])
+        hidden = self._embed_patches(pixels) + self._position_table(rows, columns)
+
+        row, column = (torch.arange(count, device=pixels.device) for count in (rows, columns))
+        places = self._in_merge_order(torch.stack(torch.meshgrid(row, column, indexing="ij"), dim=-1))
+        count = config.hidden_size // config.num_heads // 4
+        speeds = frequencies(config.rope_parameters["rope_theta"], count, pixels.device)
+        table = rotation((places[..., None] * speeds).flatten(1))
+
+        mergers = dict(zip(config.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
+        deep = []
+        for index, block in enumerate(tower.blocks):
+            hidden = self.run(self.vision_block, block, hidden, table)
+            if index in mergers:
+                deep.append(mergers[index](hidden))
+        return torch.stack([tower.merger(hidden), *deep])
+
+    def vision_block(self, block: Any, hidden: Tensor, table: Tensor) -> Tensor:
+        heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
+        query, key, value = heads.unbind(2)
+        query, key = rotate(query, table), rotate(key, table)
+        mixed = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value)))
+        hidden = hidden + block.attn.proj(mixed.transpose(1, 2).flatten(2))
+        return hidden + block.mlp(block.norm2(hidden))
+
+    def _embed_patches(self, pixels: Tensor) -> Tensor:
+        """The tower's Conv3d as the linear map that it is, which is many times faster."""
+        projection = self.vlm.model.visual.patch_embed.proj
+        weight, side = projection.weight, projection.weight.shape[-1]
+        if pixels.shape[1] == 1:  # A still picture is a pair of equal frames.
+            weight = weight.sum(2, keepdim=True)
+        patches = pixels.unfold(3, side, side).unfold(4, side, side).permute(3, 4, 0, 2, 1, 5, 6)
+        patches = self._in_merge_order(patches).transpose(0, 1).flatten(2).contiguous()
+        return F.linear((patches / 127.5 - 1).to(weight.dtype), weight.flatten(1), projection.bias)
+
+    def _position_table(self, rows: int, columns: int) -> Tensor:
+        weight = self.vlm.model.visual.pos_embed.weight
+        side = math.isqrt(len(weight))
+        square = weight.view(1, side, side, -1).permute(0, 3, 1, 2).float()
+        table = F.interpolate(square, (rows, columns), mode="bilinear", align_corners=True)
+        return self._in_merge_order(table[0].permute(1, 2, 0)).to(weight.dtype)
+
+    def _in_merge_order(self, grid: Tensor) -> Tensor:
+        """`[rows, columns, ...]` to `[patches, ...]`, with the patches of each token next to each other."""
+        merge = self.vlm.config.vision_config.spatial_merge_size
+        return grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)

@@ -1,0 +1,41 @@
+"""What a deployed policy remembers of one episode."""
+
+from dataclasses import replace
+
+from thinkworld_episodes import Embodiment, Image, Observation, history_indices
+
+
+class History:
+    """Keeps only the main views that `history_indices` can still pick, so its memory is bounded."""
+
+    def __init__(self, embodiment: Embodiment, limit: int) -> None:
+        self._embodiment, self._limit = embodiment, limit
+        self._seen: list[tuple[float, Image]] = []
+
+    def recall(self, observation: Observation) -> Observation:
+        """The observation with its time and its history, unless it brings its own."""
+        now = self._time(observation)
+        frames = observation.history or tuple(frame for _, frame in self._pick(now))
+        return replace(observation, history=frames, time=now)
+
+    def remember(self, observation: Observation) -> None:
+        now = self._time(observation)
+        # Camera drivers reuse their buffers.
+        self._seen = [*self._pick(now), (now, observation.images[self._embodiment.cameras[0]].copy())]
+
+    def _pick(self, now: float) -> list[tuple[float, Image]]:
+        times = [time for time, _ in self._seen]
+        return [
+            self._seen[i] for i in history_indices(times, now, self._embodiment.history_rate, self._limit)
+        ]
+
+    def _time(self, observation: Observation) -> float:
+        last = self._seen[-1][0] if self._seen else None
+        if observation.time is None:
+            # The paper's loop: half a chunk is executed between calls.
+            return 0.0 if last is None else last + max(1, self._embodiment.steps // 2) / self._embodiment.fps
+        if last is not None and observation.time < last:
+            raise ValueError(
+                f"The time went back from {last:g} s to {observation.time:g} s: call reset() between episodes."
+            )
+        return observation.time

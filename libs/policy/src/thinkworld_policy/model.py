@@ -1,0 +1,128 @@
+"""The composed model: a backbone that thinks in CoDs, a head that imagines, an expert that acts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor, nn
+
+from action_expert import ActionExpert
+from future_imagination import FutureHead, TargetConfig
+from motion_tokenizer import MotionTokenizer
+from thinkworld_episodes import Embodiment, Statistics
+from thinkworld_policy.backbones.attention import Context
+from thinkworld_policy.backbones.base import Backbone
+from thinkworld_policy.batch import Prompts, Turns
+from thinkworld_policy.processor import Processor, PromptConfig
+from thinkworld_policy.vocabulary import Vocabulary
+
+
+class Manifest(BaseModel):
+    """All that a model knows beside its weights and tokenizers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    version: Literal[1] = 1
+    prompt: PromptConfig
+    target: TargetConfig
+    future_queries: int
+    embodiments: dict[str, Embodiment]
+    statistics: dict[str, Statistics]
+    pretrained: bool
+    """Whether the backbone began with pretrained weights."""
+    thinks: bool = False
+    """Whether the backbone has been taught to write CoDs."""
+    acts_for: tuple[str, ...] = ()
+    """The embodiments on whose actions the expert has been trained."""
+    environments: dict[str, dict[str, Any]] = {}
+    """How each simulator rendered the demonstrations, so that evaluation can do the same."""
+
+
+@dataclass(frozen=True)
+class Response:
+    log_probs: Tensor
+    """`[B, G, T]`: of each supervised token, and 0 elsewhere."""
+    imagined: Tensor | None
+    """`[turns with queries, patches, features]`, or None if there are none."""
+
+
+class ThinkWorld(nn.Module):
+    def __init__(
+        self,
+        manifest: Manifest,
+        vocabulary: Vocabulary,
+        motion_tokenizer: MotionTokenizer,
+        backbone: Backbone,
+        expert: ActionExpert,
+        future_head: FutureHead | None,
+    ) -> None:
+        super().__init__()
+        self.manifest = manifest
+        self.backbone, self.expert, self._head = backbone, expert, future_head
+        self.processor = Processor(
+            manifest.prompt,
+            backbone.chat_format(vocabulary),
+            motion_tokenizer,
+            manifest.statistics,
+            manifest.future_queries,
+            manifest.target.image_size,
+        )
+        self.bf16 = False
+        """Run the backbone and the head in BF16 over their FP32 weights. The expert stays in FP32."""
+
+    @property
+    def future_head(self) -> FutureHead:
+        if self._head is None:
+            raise ValueError("This model was loaded without its future head: load it with future_head=True.")
+        return self._head
+
+    @property
+    def device(self) -> torch.device:
+        return self.backbone.vlm.device
+
+    def adopt(self, embodiments: Mapping[str, Embodiment], statistics: Mapping[str, Statistics]) -> None:
+        """Turns a trained model to new data. It acts for no one until its expert has seen the new scales."""
+        changes = {"embodiments": dict(embodiments), "statistics": dict(statistics), "acts_for": ()}
+        self.manifest = self.manifest.model_copy(update=changes)
+        self.processor = replace(self.processor, statistics=self.manifest.statistics)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
+
+    def see(self, prompts: Prompts) -> Tensor:
+        with self.autocast():
+            return self.backbone.features(prompts)
+
+    def read(self, prompts: Prompts, features: Tensor | None = None) -> Context:
+        """The prompts' keys and values: all that the expert is given."""
+        with self.autocast():
+            return self.backbone.read(prompts, features)
+
+    def extend(self, context: Context, ids: Tensor, mask: Tensor) -> tuple[Tensor, Context]:
+        """Hidden states for `[B, G, T]` token ids, of which the negative ones are future queries."""
+        embeddings = self.backbone.language.embed_tokens(ids.clamp(min=0))
+        if self._head is not None:
+            queries = nn.functional.embedding((-1 - ids).clamp(min=0), self._head.queries)
+            embeddings = torch.where(ids[..., None] < 0, queries.to(embeddings.dtype), embeddings)
+        with self.autocast():
+            return self.backbone.extend(context, embeddings, mask)
+
+    def next_log_probs(self, hidden: Tensor) -> Tensor:
+        with self.autocast():
+            return self.backbone.log_probs(hidden)
+
+    def respond(self, context: Context, turns: Turns) -> Response:
+        """Teacher-forces the turns. Logits are computed only where they are supervised."""
+        hidden, _ = self.extend(context, turns.ids, turns.mask)
+        scores = self.next_log_probs(hidden[:, :, :-1][turns.supervised[:, :, 1:]])
+        chosen = scores.gather(1, turns.ids[turns.supervised][:, None])[:, 0]
+        log_probs = chosen.new_zeros(turns.ids.shape).masked_scatter(turns.supervised, chosen)
+
+        states = hidden[turns.ids < 0]
+        if len(states) == 0:
+            return Response(log_probs, None)
+        with self.autocast():
+            imagined = self.future_head(states.unflatten(0, (-1, self.manifest.future_queries)))
+        return Response(log_probs, imagined.float())

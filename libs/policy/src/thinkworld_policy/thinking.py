@@ -1,0 +1,82 @@
+"""Sampling CoDs and imagining where they lead. All the candidates for a prompt share one pass over it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from thinkworld_policy.backbones.attention import Context
+from thinkworld_policy.batch import Turns
+from thinkworld_policy.model import ThinkWorld
+
+
+@dataclass(frozen=True)
+class Thoughts:
+    tokens: Tensor
+    """`[B, K, T]`: what was sampled after `<think>`, up to and including the first token that is not motion."""
+    mask: Tensor
+    log_probs: Tensor
+    cods: list[list[list[int] | None]]
+    """For each prompt and candidate the motion tokenizer's ids, or None if the CoD is malformed."""
+    imagined: Tensor
+    """`[B, K, patches, features]`."""
+
+
+@torch.no_grad()
+def think(
+    model: ThinkWorld, context: Context, windows: Sequence[tuple[int, int]], chance: Tensor
+) -> Thoughts:
+    """Samples at temperature 1 from the whole vocabulary.
+
+    `chance [B, K, most tokens]` holds one uniform number for each token to be drawn, so that a candidate does
+    not depend on which prompts share its batch.
+    """
+    vocabulary = model.processor.vocabulary
+    token = torch.full(chance.shape[:2], vocabulary.think, device=chance.device)
+    alive = torch.ones_like(token, dtype=torch.bool)
+    steps = []
+    for draw in chance.unbind(-1):
+        hidden, context = model.extend(context, token[..., None], alive[..., None])
+        scores = model.next_log_probs(hidden[:, :, 0])
+        cumulative = scores.exp().cumsum(-1)
+        chosen = torch.searchsorted(cumulative, draw[..., None] * cumulative[..., -1:], right=True)
+        chosen = chosen.clamp(max=scores.shape[-1] - 1)
+        token = chosen[..., 0]
+        steps.append((token * alive, alive, scores.gather(-1, chosen)[..., 0] * alive))
+        alive = alive & (token >= vocabulary.motions.start) & (token < vocabulary.motions.stop)
+        if not alive.any():
+            break
+    tokens, mask, log_probs = (torch.stack(column, dim=-1) for column in zip(*steps, strict=True))
+
+    closing = [vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)]
+    ids = torch.tensor(closing, device=chance.device).expand(*token.shape, -1)
+    everything = torch.ones_like(ids, dtype=torch.bool)
+    imagined = model.respond(context, Turns(ids, everything, ~everything)).imagined
+    assert imagined is not None
+    cods = [
+        [_cod(model, said[:length], window) for said, length in zip(group, lengths, strict=True)]
+        for group, lengths, window in zip(tokens.tolist(), mask.sum(-1).tolist(), windows, strict=True)
+    ]
+    return Thoughts(tokens, mask, log_probs, cods, imagined.unflatten(0, token.shape))
+
+
+def score(model: ThinkWorld, context: Context, tokens: Tensor, mask: Tensor) -> Tensor:
+    """The log-probabilities `[B, K, T]` of sampled tokens, under the same distribution that `think` uses."""
+    ids = F.pad(tokens, (1, 0), value=model.processor.vocabulary.think)
+    # A turn's last token predicts nothing, so only those before it are run.
+    turns = Turns(ids, F.pad(mask, (0, 1)), supervised=F.pad(mask, (1, 0)))
+    return model.respond(context, turns).log_probs[..., 1:]
+
+
+def _cod(model: ThinkWorld, said: list[int], window: tuple[int, int]) -> list[int] | None:
+    processor = model.processor
+    *motion, last = said
+    cod = [token - processor.vocabulary.motions.start for token in motion]
+    closed = last == processor.vocabulary.end_think
+    return (
+        cod
+        if closed and processor.motion_tokenizer.is_valid(cod, steps=window[0], channels=window[1])
+        else None
+    )

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Tests run side by side, and small tensors gain nothing from threads. Commands that they start inherit these.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """The folder of real recordings and model files, which are not part of the repository."""
+    if not os.environ.get("THINKWORLD_SAMPLES"):
+        pytest.skip("THINKWORLD_SAMPLES is not set")
+    return Path(os.environ["THINKWORLD_SAMPLES"]).resolve()
