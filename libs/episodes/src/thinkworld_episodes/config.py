@@ -62,4 +62,10 @@ class MixtureConfig(Settings):
     max_side: int | None = Field(default=None, ge=16)
     """Shrinks larger pictures while decoding. The paper keeps the recorded size."""
     frame_cache_mb: float = Field(default=0, ge=0)
-    """Decoded frames that each process keeps. Pictures that come from the cache are read-only."""
+    """Decoded frames that each process keeps."""
+    neighbours: int | None = Field(default=None, ge=1, le=64)
+    """Consecutive training samples that come from one stretch of an episode, a horizon apart.
+
+    They share most of their history, which is then decoded once. By default 4, or 1 where that would save
+    nothing: with a frame cache, or with no history.
+    """

@@ -3,6 +3,8 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,3 +40,22 @@ def history_indices(
         midpoint = (times[index - 1] + times[index] + SAME_TIME) / 2
         point = min(point - 1, math.floor(midpoint * rate))
     return picked[::-1]
+
+
+class _EvenTimes(Sequence[float]):
+    """The times of a constant-rate episode's first frames, without an array as long as the episode."""
+
+    def __init__(self, frames: int, fps: float) -> None:
+        self._frames, self._fps = frames, fps
+
+    def __len__(self) -> int:
+        return self._frames
+
+    def __getitem__(self, frame: Any) -> Any:
+        return range(self._frames)[frame] / self._fps
+
+
+@lru_cache(8192)
+def even_history(frame: int, fps: float, rate: float, limit: int) -> tuple[int, ...]:
+    """`history_indices` at a frame of a constant-rate episode."""
+    return tuple(history_indices(_EvenTimes(frame, fps), frame / fps, rate, limit))

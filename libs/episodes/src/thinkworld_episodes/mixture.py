@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection, Iterator, Sequence
 
 from .config import TARGETS, MixtureConfig
-from .order import Interleaving, scramble, shuffled
+from .order import Interleaving, scramble, shuffled, shuffled_in_groups
 from .source import Source
 from .types import Sample, WristPath
 from .windows import Split, Windows
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 # After this many undecodable windows in a row, the fault is not a few frames but the disk or the files.
 MAX_REPLACEMENTS = 32
+NEIGHBOURS = 4
 
 
 class Mixture:
@@ -50,7 +51,14 @@ class Mixture:
         self.windows = sum(map(len, self._windows))
         """How many different samples there are."""
         self._turns = Interleaving(self.weights, seed)
+        worthwhile = config.history_frames and not config.frame_cache_mb
+        self._group = 1 if split == "validation" else config.neighbours or (NEIGHBOURS if worthwhile else 1)
         self._reported: set[tuple[int, int]] = set()
+        self._ahead: dict[int, Sample] = {}
+        self._recent = (-1, -1)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_ahead": {}}
 
     def __bool__(self) -> bool:
         return bool(self.sources)
@@ -61,6 +69,26 @@ class Mixture:
         return self.sources[place], *self._windows[place][window]
 
     def __getitem__(self, position: int) -> Sample:
+        position = operator.index(position)
+        (before, last), self._recent = self._recent, (self._recent[1], position)
+        # Decoding a group's other samples too pays only for a caller who takes runs of positions.
+        if self._group > 1 and position not in self._ahead and last in (position - 1, before + 1):
+            self._ahead = self._rest_of_group(position)
+        return self._ahead.pop(position, None) or self._alone(position)
+
+    def _rest_of_group(self, first: int) -> dict[int, Sample]:
+        source, episode, _ = self.locate(first)
+        places = {p: self.locate(p) for p in range(first, first + self._group - first % self._group)}
+        frames = {position: frame for position, (_, own, frame) in places.items() if own == episode}
+        try:
+            samples = source.samples(
+                episode, list(frames.values()), self.config, load_future=self._load_future
+            )
+        except OSError:
+            return {}  # Each is then tried alone, so that a sample never depends on its neighbours.
+        return dict(zip(frames, samples, strict=True))
+
+    def _alone(self, position: int) -> Sample:
         place, window = self._draw(position)
         source, windows = self.sources[place], self._windows[place]
         for attempt in range(MAX_REPLACEMENTS):
@@ -80,15 +108,17 @@ class Mixture:
         )
 
     def _draw(self, position: int) -> tuple[int, int]:
-        position = operator.index(position)
         if position < 0 or not self:
             raise IndexError(
                 "A mixture has no end to count back from." if self else "No source has such windows."
             )
-        place, turn = self._turns[position]
-        count = len(self._windows[place])
-        passes, turn = divmod(turn, count)
-        return place, shuffled(turn, count, scramble(self._seed, place, passes))
+        group, member = divmod(operator.index(position), self._group)
+        place, groups_before = self._turns[group]
+        source, turn = self.sources[place], groups_before * self._group + member
+        # Questions share no frames, so they gain nothing from being neighbours.
+        size = 1 if "answer" in source.targets else self._group
+        count, key = len(self._windows[place]), scramble(self._seed, place)
+        return place, shuffled_in_groups(turn, count, key, size, source.embodiment.steps)
 
 
 def _weights(sources: Sequence[Source], human_fraction: float | None) -> dict[Source, float]:

@@ -36,6 +36,23 @@ def shuffled(position: int, count: int, key: int) -> int:
             return position
 
 
+def shuffled_in_groups(turn: int, count: int, key: int, size: int, stride: int) -> int:
+    """Endless passes over `range(count)`, each a new permutation of it.
+
+    The `size` turns that follow each multiple of `size` give numbers `stride` apart.
+    """
+    passes, place = divmod(turn, count)
+    key = scramble(key, passes)
+    # A pass may begin in the middle of a group; those first turns take what the groups leave over.
+    place = (place - (-passes * count) % size) % count
+    groups = count // size
+    if place < groups * size:
+        block, offset = divmod(shuffled(place // size, groups, key), stride)
+        place = block * stride * size + offset + place % size * min(stride, groups - block * stride)
+    # Turning the whole by a random amount gives each window other neighbours in each pass.
+    return (place + key) % count
+
+
 class Interleaving:
     """Deals positions to sources so that every stretch has close to their weights' proportions.
 

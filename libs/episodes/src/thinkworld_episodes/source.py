@@ -2,21 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .config import TARGETS, MixtureConfig, SourceConfig
-from .history import history_indices
+from .history import even_history, history_indices
 from .index import FLAGS, Index, Record
 from .media.clips import read_clip, video_times
 from .media.frame_cache import FRAMES
 from .types import Embodiment, Image, Observation, Sample, WristPath
 
 DEFAULTS = MixtureConfig()
+Times = NDArray[np.float64] | None
+"""Each frame's time in an episode whose rate may vary."""
+
+
+class _Window(NamedTuple):
+    rows: NDArray[Any]
+    flags: int
+    text: int
+    now: float
+    earlier: tuple[int, ...]
+    later: tuple[int, ...]
+    """The future frame, if it is to be loaded."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,45 +103,75 @@ class Source:
             parts.append(f"skips {listed.skipped:,} of {listed.episodes:,} episodes")
         return "; ".join(parts)
 
+    def instructions(self, episode: int) -> Sequence[str]:
+        """Those that occur in the `episode`-th usable episode."""
+        return self.index.record(episode).texts
+
     def sample(
         self, episode: int, frame: int, config: MixtureConfig = DEFAULTS, *, load_future: bool = True
     ) -> Sample:
         """The window at a frame of the `episode`-th usable episode. A broken picture raises `OSError`."""
+        return self.samples(episode, [frame], config, load_future=load_future)[0]
+
+    def samples(
+        self,
+        episode: int,
+        frames: Sequence[int],
+        config: MixtureConfig = DEFAULTS,
+        *,
+        load_future: bool = True,
+    ) -> list[Sample]:
+        """Several windows of one episode, in one pass over each video. Their pictures are read-only."""
         body, index = self.embodiment, self.index
         if not 0 <= episode < self.episodes:
             raise IndexError(f"{self.name} has {self.episodes} usable episodes, so no episode {episode}.")
         start, stop = index.starts[episode : episode + 2].tolist()
-        if not 0 <= frame < stop - start:
-            raise IndexError(
-                f"Episode {episode} of {self.name} has {stop - start} frames, so no frame {frame}."
-            )
-        rows = index.rows(start + frame, min(stop, start + frame + body.steps + 1))
-        flags, text, future = rows[0].item()[:3]
+        if not all(0 <= frame < stop - start for frame in frames):
+            raise IndexError(f"Episode {episode} of {self.name} has frames 0 to {stop - start - 1} only.")
         record = index.record(episode)
         if record.answers:
-            return self._question(record, text, start, config)
-        flags &= self._allowed
+            return [self._question(record, turn, start, config) for turn in frames]
         times = index.times(start, stop) if index.has_times else None
+        windows = [self._window(start, stop, frame, times, config, load_future) for frame in frames]
+        main_view, views = body.cameras[0], {}
+        for camera in body.cameras:
+            shown = [f for w in windows for f in (*w.earlier, *w.later)] if camera == main_view else []
+            views[camera] = self._pictures(record, camera, start, sorted({*frames, *shown}), times, config)
+        main = views[main_view]
+        return [
+            Sample(
+                Observation(
+                    images={camera: pictures[frame] for camera, pictures in views.items()},
+                    instruction=record.texts[text],
+                    state=rows["state"][0].copy() if body.state_names else None,
+                    history=tuple(main[frame] for frame in earlier),
+                    time=now,
+                ),
+                body,
+                future=main[later[0]] if later else None,
+                wrists=self.wrist_path(rows) if flags & FLAGS["wrists"] else None,
+                actions=rows["actions"][: body.steps].copy() if flags & FLAGS["actions"] else None,
+                current_id=(index.version, start + frame),
+                future_id=(index.version, start + later[0]) if later else None,
+            )
+            for frame, (rows, flags, text, now, earlier, later) in zip(frames, windows, strict=True)
+        ]
+
+    def _window(
+        self, start: int, stop: int, frame: int, times: Times, config: MixtureConfig, load_future: bool
+    ) -> _Window:
+        body = self.embodiment
+        rows = self.index.rows(start + frame, min(stop, start + frame + body.steps + 1))
+        flags, text, future = rows[0].item()[:3]
+        flags &= self._allowed
         if times is None:
             now = frame / body.fps
-            earlier = _even_history(frame, body.fps, body.history_rate, config.history_frames)
+            earlier = even_history(frame, body.fps, body.history_rate, config.history_frames)
         else:
             now = float(times[frame])
             earlier = tuple(history_indices(times, now, body.history_rate, config.history_frames))
-        later = (future,) if flags & FLAGS["future"] and load_future else ()
-        main = self._pictures(record, body.cameras[0], start, (*earlier, frame, *later), times, config)
-        images = {body.cameras[0]: main[len(earlier)]}
-        for camera in body.cameras[1:]:
-            images[camera] = self._pictures(record, camera, start, (frame,), times, config)[0]
-        state = rows["state"][0].copy() if body.state_names else None
-        return Sample(
-            Observation(images, record.texts[text], state, tuple(main[: len(earlier)]), now),
-            body,
-            future=main[-1] if later else None,
-            wrists=self.wrist_path(rows) if flags & FLAGS["wrists"] else None,
-            actions=rows["actions"][: body.steps].copy() if flags & FLAGS["actions"] else None,
-            current_id=(index.version, start + frame),
-            future_id=(index.version, start + future) if later else None,
+        return _Window(
+            rows, flags, text, now, earlier, (future,) if flags & FLAGS["future"] and load_future else ()
         )
 
     def wrist_path(self, rows: NDArray[Any]) -> WristPath:
@@ -145,20 +187,20 @@ class Source:
         camera: str,
         start: int,
         frames: Sequence[int],
-        times: NDArray[np.float64] | None,
+        times: Times,
         config: MixtureConfig,
-    ) -> list[Image]:
-        view = (self.index.version, camera, config.max_side, start)
-        pictures: list[Any] = [
-            FRAMES.get((view, frame)) if config.frame_cache_mb else None for frame in frames
-        ]
-        if missing := [place for place, picture in enumerate(pictures) if picture is None]:
-            wanted = [frames[place] if times is None else float(times[frames[place]]) for place in missing]
+    ) -> dict[int, Image]:
+        view, limit = (self.index.version, camera, config.max_side, start), config.frame_cache_mb * 2**20
+        pictures: dict[int, Any] = {frame: FRAMES.get((view, frame)) if limit else None for frame in frames}
+        if missing := [frame for frame in frames if pictures[frame] is None]:
+            wanted = missing if times is None else times[missing].tolist()
             decoded = read_clip(self.root, self.index.version, record.clips[camera], wanted, config.max_side)
-            for place, picture in zip(missing, decoded, strict=True):
-                pictures[place] = picture
-                if config.frame_cache_mb:
-                    FRAMES.put((view, frames[place]), picture, config.frame_cache_mb * 2**20)
+            for frame, picture in zip(missing, decoded, strict=True):
+                # Samples share these arrays, so an edit in place would corrupt the others.
+                picture.flags.writeable = False
+                pictures[frame] = picture
+                if limit:
+                    FRAMES.put((view, frame), picture, limit)
         return pictures
 
     def _question(self, record: Record, turn: int, start: int, config: MixtureConfig) -> Sample:
@@ -179,21 +221,3 @@ class Source:
             *history, images[camera] = read_clip(self.root, version, clip, wanted)
         observation = Observation(images, record.texts[turn], history=tuple(history))
         return Sample(observation, self.embodiment, answer=record.answers[turn], current_id=(version, start))
-
-
-class _EvenTimes(Sequence[float]):
-    """The times of a constant-rate episode's first frames, without an array as long as the episode."""
-
-    def __init__(self, frames: int, fps: float) -> None:
-        self._frames, self._fps = frames, fps
-
-    def __len__(self) -> int:
-        return self._frames
-
-    def __getitem__(self, frame: Any) -> Any:
-        return range(self._frames)[frame] / self._fps
-
-
-@lru_cache(8192)
-def _even_history(frame: int, fps: float, rate: float, limit: int) -> tuple[int, ...]:
-    return tuple(history_indices(_EvenTimes(frame, fps), frame / fps, rate, limit))

@@ -15,8 +15,6 @@ class FrameCache:
         self.bytes = 0
 
     def put(self, key: Hashable, picture: Image, limit: float) -> None:
-        # Samples share these arrays, so an edit in place would corrupt later ones.
-        picture.flags.writeable = False
         if self._pictures.setdefault(key, picture) is picture:
             self.bytes += picture.nbytes
         while self.bytes > limit and self._pictures:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from ..types import Image
 from .sizes import fitted
 
-# Reading on is cheaper than a seek, which goes back to a key frame, for gaps up to this many seconds.
-READ_ON = 1.0
+# No packet is stored more than this many seconds after its turn to be shown.
+MAX_REORDERING = 1.0
 # Their decoders can drop a frame that nothing refers to. HEVC's flag of that name is not safe to use.
 SKIPPING_CODECS = ("h264", "mpeg4")
 HDR_TRANSFERS = (16, 18)
@@ -48,7 +48,7 @@ class Video:
         # Workers are the unit of parallelism, and a threaded decoder would not survive a fork.
         self._codec.thread_count = 1
         self._can_skip = self._codec.name in SKIPPING_CODECS
-        self._tick = float(self._stream.time_base)
+        self._tick = float(stream.time_base or 1)
         self._origin = self._stream.start_time or 0
         self._colours = VideoReformatter()
         self.rate = float(self._stream.average_rate or self._stream.guessed_rate or 0)
@@ -146,11 +146,11 @@ class Video:
         needed = 0  # and how much of that the targets so far need.
         for target in targets:
             found = next((p for p in run[-32:] if abs(p.pts - target) <= tolerance), None)
-            if found is None and (not stamps or (target - stamps[-1]) * self._tick > READ_ON):
+            if found is None and (not run or self._has_key_frame(run[-1], target + tolerance)):
                 packets = self._packets_from(target + tolerance)
             while found is None:
                 packet = next(packets, None)
-                if packet is None or (packet.dts or 0) > target + tolerance + READ_ON / self._tick:
+                if packet is None or (packet.dts or 0) > target + tolerance + MAX_REORDERING / self._tick:
                     raise OSError(f"no frame at {(target - self._origin) * self._tick:.3f} s")
                 if not run or (packet.is_keyframe and packet.pts <= target + tolerance):
                     if run and packet.pts == run[0].pts:
@@ -165,6 +165,12 @@ class Video:
             stamps.append(found.pts)
             needed = len(run)
         return [run for run in (*runs, run[:needed]) if run], stamps
+
+    def _has_key_frame(self, after: Any, until: float) -> bool:
+        """Whether a seek would save reading, as far as the file's index tells."""
+        entries = self._stream.index_entries
+        key = entries.search_timestamp(int(until))
+        return key >= 0 and entries[key].timestamp > after.pts + (after.duration or 0)
 
     def _decode(self, run: Sequence[Any], wanted: set[int]) -> Iterator[Any]:
         for packet in (*run, None):
@@ -184,4 +190,6 @@ class Video:
             src_color_range=frame.color_range,
             threads=1,
         ).to_ndarray()
-        return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+        return np.ascontiguousarray(
+            np.rot90(pixels, round(frame.rotation / 90)) if frame.rotation else pixels
+        )
