@@ -1,7 +1,7 @@
 """Linear layers whose weights are laid out once for oneDNN, which otherwise repacks them on every call."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,19 @@ from torch.nn import functional as F
 
 # Below this many weights, oneDNN's cost per call outweighs what packing saves.
 _MIN_WEIGHTS = 1 << 17
+
+# torch.compile accepts oneDNN's operator only on weights that it packed itself, so ours goes by another name.
+torch.library.define("action_expert::packed_linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+
+
+@torch.library.impl("action_expert::packed_linear", "MkldnnCPU")
+def _packed_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@torch.library.register_fake("action_expert::packed_linear")
+def _packed_linear_shape(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty(*x.shape[:-1], weight.shape[0])
 
 
 class PackedLinear(nn.Module):
@@ -29,9 +42,17 @@ class PackedLinear(nn.Module):
         self._pack(fn(self.weight.to_dense()))
         return super()._apply(fn, recurse)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Nor can it be copied as it is.
+        return super().__getstate__() | {"weight": self.weight.to_dense()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._pack(self.weight)
+
     def forward(self, x: Tensor) -> Tensor:
         if self.packed:
-            return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+            return torch.ops.action_expert.packed_linear(x, self.weight, self.bias)
         return F.linear(x, self.weight, self.bias)
 
 

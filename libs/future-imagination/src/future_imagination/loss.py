@@ -1,6 +1,5 @@
 """The distance between imagined and observed features."""
 
-import torch
 from pydantic import BaseModel, ConfigDict, NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,6 +15,7 @@ class LossConfig(BaseModel):
 
 
 _PAPER = LossConfig()
+_MIN_LENGTH = 1e-12
 
 
 def future_loss(
@@ -29,10 +29,10 @@ def future_loss(
     """
     check_maps(predicted=predicted, target=target)
     keep = valid_patches(valid, predicted)
-    z, goal = predicted.float(), target.detach().float()
-    if valid is not None:
-        z, goal = (torch.where(keep[..., None], features, 0.0) for features in (z, goal))
-    z, goal = F.normalize(z, dim=-1), F.normalize(goal, dim=-1)
+    z = predicted.float()
+    z = z * (keep[..., None] * (z * z).sum(dim=-1, keepdim=True).clamp(min=_MIN_LENGTH**2).rsqrt())
+    goal = F.normalize(target.detach().float(), dim=-1, eps=_MIN_LENGTH)
+    goal.masked_fill_(~keep[..., None], 0.0)
     # Invalid patches are 0 in both maps, so they add nothing to either sum.
     count = keep.sum()
     cosine = (z * goal).sum()

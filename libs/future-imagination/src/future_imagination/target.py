@@ -44,6 +44,11 @@ class TargetConfig(BaseModel):
         return _shape(self.image_size, architecture.patch_size, architecture.hidden_size)
 
 
+class _Saved(BaseModel):
+    target: TargetConfig
+    architecture: dict[str, Any]
+
+
 class DinoTarget(nn.Module):
     """Frames -> final-layer patch features. Frozen, and in eval mode whatever its parent module is in."""
 
@@ -97,13 +102,15 @@ class DinoTarget(nn.Module):
         """Save the architecture with the weights, so that loading needs no hub and no account."""
         fields = self.model.config.to_diff_dict()
         known = {key: fields[key] for key in _known_keys(fields["model_type"]) if key in fields}
-        storage.save(folder, _FORMAT, self.config.model_copy(update={"random_init": known}), self.model)
+        storage.save(folder, _FORMAT, _Saved(target=self.config, architecture=known), self.model)
 
     @classmethod
     def from_pretrained(cls, source: Source) -> Self:
         """Load what `save_pretrained` wrote. A published DINO is named by `TargetConfig.model` instead."""
-        target = cls(storage.load_config(source, _FORMAT, TargetConfig))
+        saved = storage.load_config(source, _FORMAT, _Saved)
+        target = cls(saved.target.model_copy(update={"random_init": saved.architecture}))
         storage.load_weights(source, target.model)
+        target.config = saved.target
         return target
 
 
