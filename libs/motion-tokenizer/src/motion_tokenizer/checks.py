@@ -1,9 +1,8 @@
 """Turns what callers pass into clean arrays, or says what is wrong with it."""
 
+import array
 import operator
-import struct
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,15 +21,15 @@ class Refused(Exception):
 def as_numbers(data: Any, name: str) -> np.ndarray:
     """An array of real numbers in the caller's own precision, which FAST's rounding depends on."""
     try:
-        array = np.asarray(data)
+        numbers = np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(
             f"{name} is not one array; give numbers of one shape, on the CPU ({cause})"
         ) from None
-    if array.dtype.kind not in "fiub":
-        raise ValueError(f"{name} holds {array.dtype} data; give real numbers")
-    return array
+    if numbers.dtype.kind not in "fiub":
+        raise ValueError(f"{name} holds {numbers.dtype} data; give real numbers")
+    return numbers
 
 
 def check_shape(steps: Any, channels: Any) -> tuple[int, int]:
@@ -57,14 +56,16 @@ def check_finite(windows: np.ndarray) -> None:
 def flatten_ids(sequences: Sequence[Any], vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
     """All ids in one array, and the bounds of each sequence in it."""
     try:
-        bounds = np.cumsum([0, *map(len, sequences)])
-        # Unlike numpy, struct refuses 1.5 instead of truncating it, and is quicker on lists.
-        ids = np.frombuffer(
-            bytearray(struct.pack(f"{bounds[-1]}i", *chain.from_iterable(sequences))), np.int32
-        )
-        if not len(ids) or ids.view(np.uint32).max() < vocab_size:
-            return ids, bounds
-    except (TypeError, OverflowError, struct.error):
+        flat: list[int] = []
+        bounds = [0]
+        for sequence in sequences:
+            flat.extend(sequence.tolist() if hasattr(sequence, "tolist") else sequence)
+            bounds.append(len(flat))
+        # Unlike numpy, `array` refuses 1.5 instead of truncating it, and it is quicker on lists.
+        ids = np.frombuffer(array.array("I", flat), np.uint32)
+        if not len(ids) or ids.max() < vocab_size:
+            return ids, np.array(bounds, np.int64)
+    except (TypeError, OverflowError):
         pass
     for index, sequence in enumerate(sequences):
         if not hasattr(sequence, "__len__") or getattr(sequence, "ndim", 1) != 1:

@@ -1,4 +1,8 @@
-"""Our own format: budgeted DCT coefficients, spelt with a fitted vocabulary."""
+"""Our own format: budgeted DCT coefficients, spelt with a fitted vocabulary.
+
+A codec's ids travel flat: sequence i is `ids[bounds[i]:bounds[i + 1]]`. `size` is steps times channels.
+The compiled modules are imported where they are used, so that numba loads only when something is coded.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,11 +16,13 @@ from motion_tokenizer.vocabulary import Spellings, Token, Trie
 
 
 class BudgetCodec:
+    shape: tuple[int | None, int | None] = None, None
+
     def __init__(self, quantiser: Quantiser, merged: Sequence[Token]) -> None:
         """The single symbols take the first ids, so anything can be spelt; `merged` takes the rest."""
         self.quantiser = quantiser
         self.merged = list(merged)
-        self.tokens = [(symbol,) for symbol in range(alphabet.SIZE)] + self.merged
+        self.tokens = [bytes([symbol]) for symbol in range(alphabet.SIZE)] + self.merged
         self.vocab_size = len(self.tokens)
         self._spellings = symbols, starts = Spellings.of(self.tokens)
         is_digit = symbols < alphabet.FIRST_CARRY
@@ -38,26 +44,28 @@ class BudgetCodec:
         return self.encode_rows(self.quantiser.analyse(windows), windows.shape[2])
 
     def encode_rows(self, rows: np.ndarray, channels: int) -> tuple[np.ndarray, np.ndarray]:
-        from motion_tokenizer import kernels
+        from motion_tokenizer import search
 
-        _, groups, limits = self.quantiser.layout(channels)
-        ids = np.empty(rows.size * kernels.SYMBOLS_PER_COEFFICIENT, np.int32)
-        bounds = np.zeros(len(rows) + 1, np.int64)
-        failed = kernels.encode_all(rows, groups, limits, *self._trie, *self._spellings, ids, bounds)
+        _, groups, shares = self.quantiser.layout(rows.shape[1] // channels, channels)
+        ids, bounds, failed = search.encode(rows, groups, shares, self._trie, self._spellings)
         if failed >= 0:
-            raise Refused(failed, "is too large to hold within the tolerance; check its units or raise that")
+            raise Refused(
+                failed, "is too large to hold within the tolerance; check its units, or fit with a larger one"
+            )
         return ids[: bounds[-1]], bounds
 
     def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-        from motion_tokenizer import kernels
+        from motion_tokenizer.expand import expand
 
-        rows = np.zeros((len(out), out[0].size))
-        failed = kernels.expand_all(ids, bounds, *self._spellings, rows)
+        step_sizes = self.quantiser.layout(*out.shape[1:]).step_sizes
+        rows = np.zeros((len(out), len(step_sizes)))
+        failed = expand(ids, bounds, *self._spellings, step_sizes, rows)
         if failed >= 0:
             raise Refused(failed, self.problem(ids[bounds[failed] : bounds[failed + 1]], rows.shape[1]))
         self.quantiser.synthesise(rows, out)
 
     def problem(self, ids: np.ndarray, size: int, *, finished: bool = True) -> str:
+        """Why the sequence, or if not `finished` any that begins so, cannot be decoded; "" if it can."""
         needed = self._advance[ids[:-1]].sum() + self._reach[ids[-1]] if len(ids) else 0
         if needed > size:
             return f"holds {needed} coefficients but the window has {size}; check steps and channels"

@@ -4,45 +4,35 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from motion_tokenizer.budget import ErrorBudget, Kind
+from motion_tokenizer.budget import DEFAULT_TOLERANCE, ErrorBudget, Kind
 from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape, flatten_ids
 from motion_tokenizer.codec import BudgetCodec
+from motion_tokenizer.fast_codec import FastCodec
 from motion_tokenizer.fitting import fit_codec
+from motion_tokenizer.vocabulary import DEFAULT_VOCAB_SIZE
 
 # Numbers per block: the working arrays stay in the CPU's cache, whatever the size of the batch.
 BLOCK = 1 << 15
 
 
-class Codec(Protocol):
-    """Ids travel flat: sequence i is `ids[bounds[i]:bounds[i + 1]]`. `size` is steps times channels."""
-
-    vocab_size: int
-
-    def check_channels(self, channels: int) -> None: ...
-    def encode(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
-    def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None: ...
-    def problem(self, ids: np.ndarray, size: int, *, finished: bool = True) -> str: ...
-    def allowed_next(self, ids: np.ndarray, size: int) -> np.ndarray: ...
-
-
 class MotionTokenizer:
     """Windows [steps, channels] to token ids and back. Get one from `fit`, `default` or `from_pretrained`."""
 
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: BudgetCodec | FastCodec) -> None:
         self._codec = codec
 
     @classmethod
     def fit(
         cls,
         windows: Iterable[ArrayLike],
-        tolerance: float | Sequence[float] = 0.003,
+        tolerance: float | Sequence[float] = DEFAULT_TOLERANCE,
         rotation_tolerance: float | None = None,
-        vocab_size: int = 2048,
+        vocab_size: int = DEFAULT_VOCAB_SIZE,
         *,
         kind: Kind | None = None,
     ) -> "MotionTokenizer":
@@ -66,7 +56,7 @@ class MotionTokenizer:
 
     @classmethod
     def default(cls) -> "MotionTokenizer":
-        """The shipped vocabulary for wrist deltas: 2,048 tokens at a tolerance of 3 mm."""
+        """The shipped vocabulary for wrist deltas, at `fit`'s defaults. The README lists its data."""
         return cls.from_pretrained(Path(__file__).parent / "default")
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -115,8 +105,10 @@ class MotionTokenizer:
         action_dim: int | None = None,
     ) -> np.ndarray:
         """n sequences to [n, steps, channels]. `time_horizon` and `action_dim` are FAST's names for those."""
+        stored_steps, stored_channels = self._codec.shape
         steps, channels = check_shape(
-            time_horizon if steps is None else steps, action_dim if channels is None else channels
+            _first_given(steps, time_horizon, stored_steps),
+            _first_given(channels, action_dim, stored_channels),
         )
         stride = max(1, BLOCK // self._size(steps, channels))
         sequences = _as_list(ids)
@@ -155,6 +147,10 @@ class MotionTokenizer:
         steps, channels = check_shape(steps, channels)
         self._codec.check_channels(channels)
         return steps * channels
+
+
+def _first_given(*options: int | None) -> int | None:
+    return next((option for option in options if option is not None), None)
 
 
 def _as_list(ids: Any) -> list[Any]:

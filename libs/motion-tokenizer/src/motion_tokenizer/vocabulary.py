@@ -1,13 +1,15 @@
 """Tokens as strings of symbols, in the flat tables that the compiled loops read."""
 
 from collections.abc import Sequence
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-Token = tuple[int, ...]
+Token = bytes
+DEFAULT_VOCAB_SIZE = 2048
+# Together these keep a trie's nodes within the 20 bits that the search gives them.
 MAX_VOCAB_SIZE = 16384
+MAX_TOKEN_SYMBOLS = 48
 
 
 class Spellings(NamedTuple):
@@ -17,28 +19,34 @@ class Spellings(NamedTuple):
     starts: np.ndarray
 
     @classmethod
-    def of(cls, tokens: Sequence[Sequence[int]]) -> "Spellings":
-        return cls(np.fromiter(chain.from_iterable(tokens), np.uint8), np.cumsum([0, *map(len, tokens)]))
+    def of(cls, tokens: Sequence[Token]) -> "Spellings":
+        return cls(np.frombuffer(b"".join(tokens), np.uint8), np.cumsum([0, *map(len, tokens)]))
 
 
 class Trie(NamedTuple):
-    """`children[node, symbol]` is the next node, or 0; `ids[node]` is the token that ends there, or -1."""
+    """A prefix tree, numbered so that one comparison tells what a node is.
+
+    Node 0 is "no such string". Then come the tokens that nothing extends, the tokens that something
+    does, and the strings that are only prefixes, with the root last. `ids` covers node 0 and the tokens;
+    `children[node - first_inner, symbol]` covers the nodes that have children.
+    """
 
     children: np.ndarray
     ids: np.ndarray
+    first_inner: int
 
     @classmethod
-    def of(cls, tokens: Sequence[Sequence[int]], alphabet_size: int) -> "Trie":
-        edges: dict[tuple[int, int], int] = {}
-        ends = {}
-        for index, token in enumerate(tokens):
-            node = 0
-            for symbol in token:
-                node = edges.setdefault((node, symbol), len(edges) + 1)
-            if node:
-                ends[node] = index
-        children = np.zeros((len(edges) + 1, alphabet_size), np.uint32)
-        children[tuple(np.array(list(edges)).T)] = list(edges.values())
-        ids = np.full(len(children), -1, np.int32)
-        ids[list(ends)] = list(ends.values())
-        return cls(children, ids)
+    def of(cls, tokens: Sequence[Token], alphabet_size: int) -> "Trie":
+        ids = {token: index for index, token in enumerate(tokens) if token}
+        inner: dict[Token, None] = {}
+        for token in ids:
+            while token and (token := token[:-1]) not in inner:
+                inner[token] = None
+        leaves = [token for token in ids if token not in inner]
+        prefixes = [prefix for prefix in inner if prefix and prefix not in ids]
+        order = [*leaves, *(token for token in ids if token in inner), *prefixes]
+        rows = {string: row for row, string in enumerate([*order[len(leaves) :], b""])}
+        children = np.zeros((len(rows), alphabet_size), np.uint32)
+        edges = [rows[string[:-1]] for string in order], [string[-1] for string in order]
+        children[edges] = np.arange(1, len(order) + 1)
+        return cls(children, np.array([-1, *map(ids.get, order[: len(ids)])], np.int32), len(leaves) + 1)
