@@ -40,6 +40,7 @@ def conclude(
             )
             for task, rollouts in evaluation.videos.items():
                 for rollout in rollouts:
+                    assert rollout.frames is not None
                     name = f"{task}.{rollout.episode}.{'success' if rollout.success else 'failure'}.mp4"
                     write_whole(run.path / "videos" / name, encode_mp4(rollout.frames, simulation.world.fps))
             scores = evaluation.model_dump(mode="json")

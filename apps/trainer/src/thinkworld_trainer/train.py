@@ -25,7 +25,7 @@ from thinkworld_trainer.stages.base import Stage
 from thinkworld_trainer.stages.rl import Rl
 from thinkworld_trainer.stages.supervised import ActionSft, PostTrain, VlmSft
 
-STAGES = (VlmSft, ActionSft, Rl, PostTrain)
+STAGES: tuple[type[Stage], ...] = (VlmSft, ActionSft, Rl, PostTrain)
 
 
 def train(recipe: Recipe, out: Path) -> dict[str, Any] | None:

@@ -120,8 +120,8 @@ def collate(examples: Sequence[Example], action_width: int) -> Batch:
     action_mask = np.zeros(actions.shape, dtype=bool)
     for row, example in enumerate(examples):
         if example.actions is not None:
-            valid = (row, *map(slice, example.actions.shape))
-            actions[valid], action_mask[valid] = example.actions, True
+            length, channels = example.actions.shape
+            actions[row, :length, :channels], action_mask[row, :length, :channels] = example.actions, True
     return Batch(
         prompts=collate_prompts([e.prompt for e in examples], [e.pixels for e in examples]),
         turns=collate_turns([example.turn for example in examples]),

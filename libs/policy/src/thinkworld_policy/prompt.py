@@ -27,7 +27,7 @@ class Picture:
         resized = []
         for frame in self.frames:
             # torch wants positive strides and a writable array; the permuted view resizes fastest.
-            view = torch.from_numpy(np.require(frame, requirements="CW")).permute(2, 0, 1)[None]
+            view = torch.from_numpy(np.require(frame, requirements=["C", "W"])).permute(2, 0, 1)[None]
             if augmentation:
                 view = augmentation.crop(view)
             if view.shape[-2:] != self.size:

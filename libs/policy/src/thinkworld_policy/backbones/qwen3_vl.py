@@ -106,7 +106,9 @@ class Qwen3VL(Backbone):
         heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
         query, key, value = heads.unbind(2)
         query, key = rotate(query, table), rotate(key, table)
-        mixed = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (query, key, value)))
+        mixed = F.scaled_dot_product_attention(
+            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        )
         hidden = hidden + block.attn.proj(mixed.transpose(1, 2).flatten(2))
         return hidden + block.mlp(block.norm2(hidden))
 
