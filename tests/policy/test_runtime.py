@@ -77,3 +77,81 @@ def test_an_untrained_expert_does_not_act(make_model):
     model.manifest = model.manifest.model_copy(update={"acts_for": ()})
     with pytest.raises(ValueError, match="untrained"):
         Policy(model)
+
+
+def test_cached_history_features_change_nothing_and_stay_bounded(model, make_sample, monkeypatch):
+    observations = [make_sample(seed, history=0).observation for seed in range(10)]
+    policy, stateless = Policy(model), Policy(model)
+    encoded, see = [], policy._actor.see
+    monkeypatch.setattr(policy._actor, "see", lambda pictures: encoded.extend(pictures) or see(pictures))
+    for step, observation in enumerate(observations):
+        history = tuple(earlier.images["front"] for earlier in observations[max(0, step - 4) : step])
+        encoded.clear()
+        np.testing.assert_array_equal(
+            policy.infer(observation), stateless.infer(replace(observation, history=history))
+        )
+    assert [len(picture.frames) for picture in encoded] == [2, 1, 1], "one new pair, and the two views"
+    assert len(policy._episodes[0].seen) == 3
+
+
+def test_a_callers_own_history_may_be_overwritten_in_place(model, make_sample):
+    observation, policy, fresh = make_sample().observation, Policy(model), Policy(model)
+    policy.infer(observation)
+    fresh.infer(make_sample().observation)
+    observation.history[0][:] = 0
+    copied = replace(observation, history=tuple(frame.copy() for frame in observation.history))
+    np.testing.assert_array_equal(policy.infer(observation), fresh.infer(copied))
+
+
+def test_a_batch_is_that_many_separate_episodes(model, make_sample):
+    batched, singles = Policy(model), [Policy(model), Policy(model).fork()]
+    for step in range(4):
+        if step == 2:
+            batched.reset(1)
+            singles[1].reset()
+        observations = [
+            make_sample(10 * i + step, history=0, size=(48, 64 - 32 * i)).observation for i in (0, 1)
+        ]
+        expected = [policy.infer(o) for policy, o in zip(singles, observations, strict=True)]
+        np.testing.assert_allclose(batched.infer_batch(observations), expected, rtol=1e-4, atol=1e-5)
+    with pytest.raises(ValueError, match="1 observations for 2 episodes"):
+        batched.infer(observations[0])
+
+
+def test_padding_to_a_graphs_length_changes_nothing(model, make_sample):
+    observation, padded = make_sample().observation, Policy(model)
+    padded._actor._lengths.append(128)
+    np.testing.assert_allclose(
+        padded.infer(observation), Policy(model).infer(observation), rtol=1e-5, atol=1e-5
+    )
+
+
+def test_committed_actions_are_kept(model, make_sample):
+    observation, remaining = make_sample().observation, [[110, 0.25], [120, 0.5], [130, 0.75]]
+    actions = Policy(model).infer(observation, remaining=remaining, committed=2)
+    np.testing.assert_allclose(actions[:2], remaining[:2], rtol=1e-6)
+    with pytest.raises(ValueError, match="remaining"):
+        Policy(model).infer(observation, remaining=[[1, 2, 3]])
+
+
+def test_the_whole_call_traces_as_one_graph_that_never_waits_for_the_device(make_model, make_sample):
+    model = make_model(expert={"width": 16, "blocks": 1, "heads": 2, "mlp_width": 16, "euler_steps": 2})
+    policy, calls, operations = Policy(model), [], []
+    actor = policy._actor
+    actor._act = lambda *arguments: calls.append(arguments) or actor.act(*arguments)
+    policy.infer(make_sample(history=0).observation)
+    pixels, slots = torch.zeros(2, 1, 3, 32, 32, dtype=torch.uint8), torch.arange(8)
+    inputs, *rest = calls[0]
+
+    def call(ids):
+        return actor.act(model.backbone.embed(ids, model.backbone.see(pixels), slots), *rest)
+
+    def backend(graph, _):
+        operations.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    ids = torch.zeros(inputs.shape[1], dtype=torch.long)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(call, backend=backend, fullgraph=True)(ids), call(ids))
+    assert len(operations) > 100
+    assert not {"item", "tolist", "nonzero", "cpu"} & set(operations)

@@ -1,36 +1,54 @@
-"""The ThinkWorld model, its prompt, its checkpoint and its runtime."""
+"""The ThinkWorld model, its prompt, its checkpoint and its runtime.
 
-from thinkworld_episodes import Observation
-from thinkworld_policy.augmentation import AugmentationConfig
-from thinkworld_policy.backbones.scratch import ScratchConfig
-from thinkworld_policy.batch import Batch, Example, collate, to_device
-from thinkworld_policy.build import ModelConfig, build_model
-from thinkworld_policy.checkpoint import load_model, save_model
-from thinkworld_policy.model import Manifest, ThinkWorld
-from thinkworld_policy.processor import Processor, PromptConfig, TooLongError, motion_of
-from thinkworld_policy.runtime import Policy
-from thinkworld_policy.thinking import Thoughts, score, think
+Names load when they are first used, so that a robot's client imports no torch.
+"""
 
-__all__ = [
-    "AugmentationConfig",
-    "Batch",
-    "Example",
-    "Manifest",
-    "ModelConfig",
-    "Observation",
-    "Policy",
-    "Processor",
-    "PromptConfig",
-    "ScratchConfig",
-    "ThinkWorld",
-    "Thoughts",
-    "TooLongError",
-    "build_model",
-    "collate",
-    "load_model",
-    "motion_of",
-    "save_model",
-    "score",
-    "think",
-    "to_device",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from thinkworld_episodes import Observation as Observation
+
+if TYPE_CHECKING:
+    from thinkworld_policy.augmentation import AugmentationConfig as AugmentationConfig
+    from thinkworld_policy.backbones.scratch import ScratchConfig as ScratchConfig
+    from thinkworld_policy.batch import Batch as Batch
+    from thinkworld_policy.batch import Example as Example
+    from thinkworld_policy.batch import collate as collate
+    from thinkworld_policy.batch import to_device as to_device
+    from thinkworld_policy.build import ModelConfig as ModelConfig
+    from thinkworld_policy.build import build_model as build_model
+    from thinkworld_policy.checkpoint import load_model as load_model
+    from thinkworld_policy.checkpoint import save_model as save_model
+    from thinkworld_policy.model import Manifest as Manifest
+    from thinkworld_policy.model import ThinkWorld as ThinkWorld
+    from thinkworld_policy.processor import Processor as Processor
+    from thinkworld_policy.processor import PromptConfig as PromptConfig
+    from thinkworld_policy.processor import TooLongError as TooLongError
+    from thinkworld_policy.processor import motion_of as motion_of
+    from thinkworld_policy.runtime import Policy as Policy
+    from thinkworld_policy.thinking import Thoughts as Thoughts
+    from thinkworld_policy.thinking import score as score
+    from thinkworld_policy.thinking import think as think
+
+_NAMES = {
+    "augmentation": ("AugmentationConfig",),
+    "backbones.scratch": ("ScratchConfig",),
+    "batch": ("Batch", "Example", "collate", "to_device"),
+    "build": ("ModelConfig", "build_model"),
+    "checkpoint": ("load_model", "save_model"),
+    "model": ("Manifest", "ThinkWorld"),
+    "processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),
+    "runtime": ("Policy",),
+    "thinking": ("Thoughts", "score", "think"),
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return ["Observation", *_MODULES]

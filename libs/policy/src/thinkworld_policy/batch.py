@@ -92,19 +92,24 @@ class Batch:
         return len(self.seeds)
 
 
-def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]]) -> Prompts:
+def lay_side_by_side(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
+    """The `ids`, `positions` and `mask` of `Prompts`."""
     ids, mask = _pad([prompt.ids for prompt in prompts])
     positions = np.zeros((3, *ids.shape), dtype=np.int64)
+    positions[:, mask.numpy()] = np.concatenate([prompt.positions for prompt in prompts], axis=1)
+    return ids, torch.from_numpy(positions), mask
+
+
+def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]]) -> Prompts:
     by_size: dict[torch.Size, list[tuple[Tensor, NDArray[np.int64]]]] = {}
     offset = 0
-    for row, (prompt, pictures) in enumerate(zip(prompts, pixels, strict=True)):
-        positions[:, row, : len(prompt.ids)] = prompt.positions
+    for prompt, pictures in zip(prompts, pixels, strict=True):
         for picture, span in zip(pictures, prompt.spans, strict=True):
             by_size.setdefault(picture.shape, []).append((picture, np.arange(span.start, span.stop) + offset))
         offset += len(prompt.ids)
     stacked = tuple(torch.stack([picture for picture, _ in group]) for group in by_size.values())
     slots = [slot for group in by_size.values() for _, slot in group]
-    return Prompts(ids, torch.from_numpy(positions), mask, stacked, torch.from_numpy(np.concatenate(slots)))
+    return Prompts(*lay_side_by_side(prompts), stacked, torch.from_numpy(np.concatenate(slots)))
 
 
 def collate_turns(turns: Sequence[Turn]) -> Turns:

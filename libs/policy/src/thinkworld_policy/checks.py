@@ -37,6 +37,17 @@ def checked(observation: Observation, embodiment: Embodiment) -> Observation:
     )
 
 
+def checked_actions(value: Any, embodiment: Embodiment) -> NDArray[np.float32]:
+    actions, channels = np.asarray(value), len(embodiment.action_names)
+    if actions.size == 0:
+        return np.zeros((0, channels), dtype=np.float32)
+    if actions.dtype.kind not in "fiu" or actions.shape[1:] != (channels,) or not np.isfinite(actions).all():
+        raise ValueError(
+            f"The remaining actions are {actions.dtype} {list(actions.shape)}: give finite [steps, {channels}]."
+        )
+    return actions.astype(np.float32)
+
+
 def _image(value: Any, name: str) -> Image:
     image = np.asarray(value)
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:

@@ -19,6 +19,13 @@ from thinkworld_policy.processor import Processor, PromptConfig
 from thinkworld_policy.vocabulary import Vocabulary
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware computes in BF16. Emulated, it is slower than FP32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 class Manifest(BaseModel):
     """All that a model knows beside its weights and tokenizers."""
 

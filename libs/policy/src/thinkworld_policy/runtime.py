@@ -1,68 +1,185 @@
 """The deployed policy: an observation in, a chunk of actions in the robot's own units out."""
 
+import copy
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
-from thinkworld_episodes import Embodiment, Observation
-from thinkworld_policy.batch import Prompts, collate_prompts, to_device
-from thinkworld_policy.checkpoint import load_model
-from thinkworld_policy.checks import checked
+from action_expert import continuation
+from thinkworld_episodes import Embodiment, Image, Observation
+from thinkworld_policy.actor import Actor
+from thinkworld_policy.checkpoint import load_manifest, load_model, locate
+from thinkworld_policy.checks import checked, checked_actions
 from thinkworld_policy.history import History
-from thinkworld_policy.model import Manifest, ThinkWorld
+from thinkworld_policy.model import Manifest, ThinkWorld, has_bf16
+from thinkworld_policy.prompt import Picture, Prompt
+
+_LARGE_BYTES = 200_000_000
+"""A smaller backbone gains nothing from BF16, nor enough from compiling to make up for the wait."""
+
+
+@dataclass
+class _Episode:
+    history: History
+    rng: np.random.Generator
+    seen: dict[tuple[int, ...], tuple[Picture, Tensor]] = field(default_factory=dict)
+    """Features of history pictures, by the identity of their frames, which the entry keeps alive."""
 
 
 class Policy:
     """Acts for one embodiment. It writes no CoD, imagines nothing and computes no logits."""
 
-    def __init__(self, model: ThinkWorld, embodiment: str | None = None, *, seed: int = 0) -> None:
+    def __init__(
+        self,
+        model: ThinkWorld,
+        embodiment: str | None = None,
+        *,
+        seed: int = 0,
+        graphs: bool = True,
+        compiled: bool = False,
+    ) -> None:
         self.model, self.seed = model, seed
         self.embodiment = _choose(model.manifest, embodiment)
-        self.reset()
+        self._actor = Actor(model, graphs=graphs, compiled=compiled)
+        self._episodes: list[_Episode] = []
 
     @classmethod
     def from_pretrained(
-        cls, source: str | Path, embodiment: str | None = None, *, device: str | None = None, seed: int = 0
+        cls,
+        source: str | Path,
+        embodiment: str | None = None,
+        *,
+        device: str | None = None,
+        precision: Literal["auto", "bf16", "fp32"] = "auto",
+        seed: int = 0,
+        eager: bool = False,
     ) -> "Policy":
-        """From a checkpoint folder or hub id. Name the embodiment if it was trained on several robots."""
-        model = load_model(source, future_head=False)
-        model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        model.expert.for_inference()
-        return cls(model, embodiment, seed=seed)
+        """From a checkpoint folder or hub id. Name the embodiment if it was trained on several robots.
 
-    def reset(self) -> None:
-        """Begins an episode: forgets the history and restarts the noise."""
-        self._history = History(self.embodiment, self.model.manifest.prompt.history_frames)
-        self._rng = np.random.default_rng(self.seed)
+        On a GPU the call is compiled and replayed as CUDA graphs, unless `eager`.
+        """
+        if precision not in ("auto", "bf16", "fp32"):
+            raise ValueError(f"The precision is {precision!r}: use auto, bf16 or fp32.")
+        where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if where.type == "cuda" and (where.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"torch sees no GPU {device}: check the driver, or use the device cpu.")
+        folder = locate(source, future_head=False)
+        _choose(load_manifest(folder), embodiment)
+        large = sum(path.stat().st_size for path in folder.glob("backbone/*.safetensors")) > _LARGE_BYTES
+        bf16 = large and has_bf16(where) if precision == "auto" else precision == "bf16"
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        model = load_model(folder, future_head=False, dtype=dtype).requires_grad_(False)
+        model.expert.for_inference().to(dtype)
+        return cls(model.to(where), embodiment, seed=seed, graphs=not eager, compiled=large)
 
-    def prompts(self, observations: Sequence[Observation]) -> Prompts:
-        prompts = [self.model.processor.prompt(observation, self.embodiment) for observation in observations]
-        return collate_prompts(prompts, [[picture.pixels() for picture in p.pictures] for p in prompts])
+    @property
+    def path(self) -> str:
+        """How calls are executed, such as `cuda:0, bfloat16, compiled, CUDA graphs`."""
+        return self._actor.path
 
-    @torch.inference_mode()
-    def infer(self, observation: Observation) -> NDArray[np.float32]:
-        """`[steps, channels]` in native units, in the order of `embodiment.action_names`."""
-        model, embodiment = self.model, self.embodiment
-        observation = self._history.recall(checked(observation, embodiment))
-        prompts = to_device(self.prompts([observation]), model.device)
-        context = model.read(prompts)
+    def fork(self) -> "Policy":
+        """A policy with the same weights and its own history. Forks may be called from different threads."""
+        other = copy.copy(self)
+        other.reset()
+        return other
 
-        shape = (1, embodiment.steps, model.expert.config.action_width)
-        noise = torch.from_numpy(self._rng.standard_normal(shape, dtype=np.float32)).to(model.device)
-        mask = (torch.arange(shape[2], device=model.device) < len(embodiment.action_names)).expand(shape)
-        chunk = model.expert.sample(context.keys, context.values, noise=noise, mask=mask)
-        actions = chunk[0, :, : len(embodiment.action_names)].cpu().numpy()
+    def reset(self, index: int | None = None) -> None:
+        """Begins a new episode, or only the `index`-th of a batch: forgets its history and restarts its noise."""
+        if index is None:
+            self._episodes = []
+        elif self._episodes:
+            self._episodes[index] = self._new_episode()
+
+    def warm_up(self, observation: Observation) -> None:
+        """Compiles and captures what calls with pictures of this size need. Otherwise the first call does."""
+        observation = checked(observation, self.embodiment)
+        main, most = observation.images[self.embodiment.cameras[0]], self.model.manifest.prompt.history_frames
+        other = self.fork()
+        other._episodes = [self._new_episode()]
+        other.infer(replace(observation, history=(main,) * most))
+
+    def infer(
+        self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
+    ) -> NDArray[np.float32]:
+        """`[steps, channels]` in native units, in the order of `embodiment.action_names`.
+
+        For real-time chunking, `remaining` is the part of the last chunk that had not been executed when the
+        observation was taken, and `committed` is how many of its steps will be executed before the reply.
+        """
+        earlier = None if remaining is None else checked_actions(remaining, self.embodiment)[None]
+        return self._infer([observation], earlier, committed)[0]
+
+    def infer_batch(self, observations: Sequence[Observation]) -> NDArray[np.float32]:
+        """`[n, steps, channels]`. The `i`-th observation of each call belongs to the `i`-th episode."""
+        return self._infer(observations, None, 0)
+
+    @torch.no_grad()
+    def _infer(
+        self, observations: Sequence[Observation], remaining: NDArray[np.float32] | None, committed: int
+    ) -> NDArray[np.float32]:
+        model, body, count = self.model, self.embodiment, len(observations)
+        episodes = self._episodes or [self._new_episode() for _ in observations]
+        if not 0 < count == len(episodes):
+            raise ValueError(
+                f"Got {count} observations for {len(episodes)} episodes: reset() to change their number."
+            )
+        given = [checked(observation, body) for observation in observations]
+        recalled = [episode.history.recall(o) for episode, o in zip(episodes, given, strict=True)]
+        prompts = [model.processor.prompt(observation, body) for observation in recalled]
+        if self._actor.graphs and not self._episodes:
+            self.warm_up(given[0])
+
+        scale, channels = model.processor.scale(body, "actions"), len(body.action_names)
+        shape = (body.steps, model.expert.config.action_width)
+        earlier = torch.zeros(count, 0 if remaining is None else remaining.shape[1], shape[1])
+        if remaining is not None:
+            earlier[..., :channels] = torch.from_numpy(scale.normalize(remaining))
+        previous = continuation(earlier, committed, body.steps)
+        noise = np.stack([episode.rng.standard_normal(shape, dtype=np.float32) for episode in episodes])
+        mask = (torch.arange(shape[1]) < channels).expand(count, *shape)
+        with self._actor.lock, self._actor.on_device():
+            features = []
+            for episode, prompt, own, full in zip(episodes, prompts, given, recalled, strict=True):
+                # The caller's own history frames may be overwritten in place, so only our copies are cached.
+                features += self._features(
+                    episode, prompt, len(own.images), () if own.history else full.history
+                )
+            chunk = self._actor(prompts, features, torch.from_numpy(noise), mask, previous)
+            actions = chunk[..., :channels].cpu().numpy()
         if not np.isfinite(actions).all():
             raise ValueError(
                 "The model gave an action that is not finite: its checkpoint is damaged or diverged."
             )
-        self._history.remember(observation)
-        return (
-            model.processor.scale(embodiment, "actions").denormalize(actions.clip(-1, 1)).astype(np.float32)
-        )
+
+        for episode, observation in zip(episodes, recalled, strict=True):
+            episode.history.remember(observation)
+        self._episodes = episodes
+        return scale.denormalize(actions.clip(-1, 1))
+
+    def _features(
+        self, episode: _Episode, prompt: Prompt, views: int, cacheable: Sequence[Image]
+    ) -> list[Tensor]:
+        # A window that slides by one frame pairs its frames the other way round. Both pairings stay cached
+        # while their frames are in the history, so each slide costs one new pair.
+        seen, features = dict(episode.seen), []
+        for picture in prompt.pictures[:-views]:
+            key = tuple(map(id, picture.frames))
+            if key not in seen:
+                seen[key] = picture, self._actor.see([picture])[0]
+            features.append(seen[key][1])
+        alive = set(map(id, cacheable))
+        episode.seen = {key: entry for key, entry in seen.items() if alive.issuperset(key)}
+        return features + self._actor.see(prompt.pictures[-views:])
+
+    def _new_episode(self) -> _Episode:
+        history = History(self.embodiment, self.model.manifest.prompt.history_frames)
+        return _Episode(history, np.random.default_rng(self.seed))
 
 
 def _choose(manifest: Manifest, name: str | None) -> Embodiment:

@@ -49,6 +49,9 @@ class Backbone(nn.Module, ABC):
     Nothing flows from the second pass to the first, which is all that the action expert reads.
     """
 
+    sees_without_host = True
+    """Whether `see` never waits for the device, and so can be part of a CUDA graph."""
+
     def __init__(self, vlm: Any, language: Any, vision: Sequence[nn.Module]) -> None:
         super().__init__()
         self.vlm = vlm
@@ -151,6 +154,10 @@ class Backbone(nn.Module, ABC):
             key, value = torch.cat([past[0], key], dim=1), torch.cat([past[1], value], dim=1)
         hidden = hidden + attention.o_proj(packing.pack(attend(query, key, value, allowed)))
         return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden)), key, value
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Compiles one layer, which serves them all, with `torch.compile`'s arguments."""
+        self.layer = torch.compile(self.layer, *args, **kwargs)  # type: ignore[method-assign]
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.checkpointing and torch.is_grad_enabled():

@@ -102,6 +102,10 @@ class Qwen3VL(Backbone):
                 deep.append(mergers[index](hidden))
         return torch.stack([tower.merger(hidden), *deep])
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        self.vision_block = torch.compile(self.vision_block, *args, **kwargs)  # type: ignore[method-assign]
+
     def vision_block(self, block: Any, hidden: Tensor, table: Tensor) -> Tensor:
         heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
         query, key, value = heads.unbind(2)

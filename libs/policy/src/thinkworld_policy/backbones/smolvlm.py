@@ -46,6 +46,8 @@ class SmolVLMFormat(ChatFormat):
 
 
 class SmolVLM(Backbone):
+    sees_without_host = False
+
     def __init__(self, vlm: Any) -> None:
         super().__init__(vlm, vlm.model.text_model, [vlm.model.vision_model, vlm.model.connector])
 

@@ -1,0 +1,93 @@
+"""The tensor work of a policy call, over the model's own layers: pictures to features, prompts to actions."""
+
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from importlib.util import find_spec
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from action_expert import Continuation
+from thinkworld_policy.backbones.attention import Packing
+from thinkworld_policy.batch import lay_side_by_side
+from thinkworld_policy.graphs import Graphed
+from thinkworld_policy.model import ThinkWorld
+from thinkworld_policy.prompt import Picture, Prompt
+
+_SPARE_TOKENS = 64
+"""A graph has room for an instruction at least this much longer than the one that it was captured for."""
+
+
+class Actor:
+    """Shared by all the episodes that one set of weights serves. Hold `lock` while using it."""
+
+    def __init__(self, model: ThinkWorld, *, graphs: bool, compiled: bool) -> None:
+        self.model, self.lock = model, threading.Lock()
+        self.graphs = graphs and model.device.type == "cuda"
+        compiled = compiled and self.graphs and bool(find_spec("triton") and shutil.which("cc"))
+        if compiled:
+            model.backbone.compile(dynamic=False)
+            model.expert.compile(dynamic=False)
+        self._lengths: list[int] = []
+        self._act: Callable[..., Tensor] = self.act
+        self._see: Callable[[Tensor], Tensor] = model.backbone.see
+        if self.graphs:
+            with self.on_device():
+                self._act = Graphed(self._act)
+                self._see = Graphed(self._see) if model.backbone.sees_without_host else self._see
+        dtype = str(model.backbone.vlm.dtype).removeprefix("torch.")
+        how = ["compiled"] * compiled + ["CUDA graphs"] * self.graphs or ["eager"]
+        self.path = ", ".join([str(model.device), dtype, *how])
+
+    def on_device(self) -> torch.cuda.device | nullcontext[None]:
+        return torch.cuda.device(self.model.device) if self.model.device.type == "cuda" else nullcontext()
+
+    def see(self, pictures: Sequence[Picture]) -> list[Tensor]:
+        """`[levels, tokens, width]` for each."""
+        features: list[Tensor] = []
+        for _, alike in groupby(pictures, key=lambda picture: (len(picture.frames), picture.size)):
+            pixels = torch.stack([picture.pixels() for picture in alike])
+            # A blocking copy would wait for the last group, which the GPU encodes while the next is resized.
+            features += self._see(pixels.to(self.model.device, non_blocking=True)).chunk(len(pixels), dim=1)
+        return features
+
+    def reserve(self, tokens: int) -> None:
+        """Makes prompts of up to this length, and somewhat longer, share one graph."""
+        if self.graphs and not any(tokens <= length for length in self._lengths):
+            self._lengths.append(tokens + _SPARE_TOKENS + -tokens % _SPARE_TOKENS)
+
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        features: Sequence[Tensor],
+        noise: Tensor,
+        mask: Tensor,
+        previous: Continuation,
+    ) -> Tensor:
+        """`features` holds those of every picture of the prompts, in order."""
+        ids, positions, real = lay_side_by_side(prompts)
+        self.reserve(ids.shape[1])
+        length = next((length for length in self._lengths if length >= ids.shape[1]), ids.shape[1])
+        # Attention is causal, so padding on the right changes nothing before it, and the expert masks it.
+        ids, positions, real = (F.pad(x, (0, length - x.shape[-1])) for x in (ids, positions, real))
+        spans = [(row * length, span) for row, prompt in enumerate(prompts) for span in prompt.spans]
+        slots = torch.cat([torch.arange(start + span.start, start + span.stop) for start, span in spans])
+        ids, slots, *rest = (
+            x.to(self.model.device, non_blocking=True)
+            for x in (ids, slots, positions, real, noise, mask, *previous)
+        )
+        return self._act(
+            self.model.backbone.embed(ids.flatten(), torch.cat(list(features), dim=1), slots), *rest
+        )
+
+    def act(
+        self, inputs: Tensor, positions: Tensor, real: Tensor, noise: Tensor, mask: Tensor, *previous: Tensor
+    ) -> Tensor:
+        """Embedded prompts to normalised actions, with fixed shapes and no synchronisation with the host."""
+        packing = Packing((real.shape[0], real.shape[1]))
+        keys, values = self.model.backbone.prefill(inputs, positions.flatten(1), packing)
+        return self.model.expert.sample(keys, values, noise, mask, real, previous=Continuation(*previous))
