@@ -69,7 +69,9 @@ def begin(stage: Stage, model: ThinkWorld, optimizer: OptimizerConfig) -> Engine
     machine = stage.machine
     torch.manual_seed(stage.seed)
     model.to(machine.device).eval()  # No part has dropout, and a step must depend on its data alone.
-    model.bf16 = machine.bf16
+    model.bf16 = machine.bf16_for(model)
+    if machine.config.compile:
+        model.backbone.compile(dynamic=True)
     model.backbone.checkpointing = model.expert.checkpointing = machine.config.activation_checkpointing
     parts = stage.begin(model)
     model.requires_grad_(False)

@@ -11,6 +11,7 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import distributed
 
+from thinkworld_policy.model import ThinkWorld, has_bf16
 from thinkworld_trainer.settings import Settings
 
 T = TypeVar("T")
@@ -21,10 +22,12 @@ class MachineConfig(Settings):
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the VLM's arithmetic. `auto` is BF16 wherever the hardware has it."""
+    """Of the VLM's arithmetic. `auto` is BF16 wherever the hardware has it and it is faster."""
     micro_batch: PositiveInt = 4
     """Samples that one rank runs at a time. Gradients accumulate up to a stage's `batch`."""
     activation_checkpointing: bool = True
+    compile: bool = False
+    """Compiles the backbone's layers: a minute's wait at the start of a stage, then faster steps on a GPU."""
     workers: NonNegativeInt | None = None
     """Data-loading processes of each rank. By default up to 12 beside a GPU, and none on a CPU."""
     feature_cache_mb: NonNegativeInt = 0
@@ -62,9 +65,12 @@ class Machine:
     def bf16(self) -> bool:
         if self.config.precision != "auto":
             return self.config.precision == "bf16"
-        if self.device.type == "cuda":
-            return torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.cpu._is_avx512_bf16_supported()
+        return has_bf16(self.device)
+
+    def bf16_for(self, model: ThinkWorld) -> bool:
+        """A CPU builds new BF16 kernels for each length of batch, which a narrow model never earns back."""
+        narrow = self.device.type == "cpu" and model.backbone.width < 512
+        return self.bf16 and not (narrow and self.config.precision == "auto")
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order. All ranks must call it, so it is also a barrier."""

@@ -27,7 +27,7 @@ def draw_futures(
     if stage is None or not mixture:
         return
     model = load_model(run.after(stage) if run.after(stage).exists() else run.checkpoint).to(machine.device)
-    model.bf16 = machine.bf16
+    model.bf16 = machine.bf16_for(model)
     stream = Stream(mixture, _SAMPLES, range(1), 0, {"future", "current"})
     alone = Machine(machine.config.model_copy(update={"micro_batch": _SAMPLES}), machine.device)
     (step,) = Steps([stream], model.processor, model.expert.config.action_width, alone).load(range(1))

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from thinkworld_policy.backbones.attention import Context, Packing, attend, rota
 from thinkworld_policy.batch import Prompts
 from thinkworld_policy.prompt import Piece
 from thinkworld_policy.vocabulary import Vocabulary
+
+Layer = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Backbone(nn.Module, ABC):
         self.width: int = language.config.hidden_size
         self.head_width: int = language.layers[0].self_attn.head_dim
         self.kv_width: int = language.config.num_key_value_heads * self.head_width
+        self._compile: Callable[[Layer], Layer] | None = None
+        self._compiled: dict[Layer, Layer] = {}
         self.checkpointing = False
         """Recompute each layer in the backward pass rather than keep its activations."""
 
@@ -110,7 +115,7 @@ class Backbone(nn.Module, ABC):
         *layers, last = self.language.layers
         hidden, keys, values = inputs[0], [], []
         for level, layer in enumerate(layers, start=1):
-            hidden, key, value = self.run(self.layer, layer, hidden, table, packing)
+            hidden, key, value = self.run(_layer, layer, hidden, table, packing)
             if level < len(inputs):
                 hidden = hidden + inputs[level]
             keys.append(key)
@@ -127,7 +132,7 @@ class Backbone(nn.Module, ABC):
         allowed = turn_mask(visible, mask.shape[2])
         hidden, keys, values = packing.pack(embeddings.flatten(1, 2)), [], []
         for layer, *past in zip(self.language.layers, context.keys, context.values, strict=True):
-            hidden, key, value = self.run(self.layer, layer, hidden, table, packing, past, allowed)
+            hidden, key, value = self.run(_layer, layer, hidden, table, packing, past, allowed)
             keys.append(key)
             values.append(value)
         hidden = packing.pad(_norm(self.language.norm, hidden)).unflatten(1, mask.shape[1:])
@@ -137,32 +142,38 @@ class Backbone(nn.Module, ABC):
         """Over the whole vocabulary, in FP32."""
         return self.vlm.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
 
-    def layer(
-        self,
-        layer: Any,
-        hidden: Tensor,
-        table: Tensor,
-        packing: Packing,
-        past: Sequence[Tensor] = (),
-        allowed: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """One decoder layer on packed tokens. Also gives its padded keys and values, after any `past` ones."""
-        attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
-        query = packing.pad(_heads(attention, "q", normed, table))
-        key, value = map(packing.pad, _keys_and_values(attention, normed, table))
-        if past:
-            key, value = torch.cat([past[0], key], dim=1), torch.cat([past[1], value], dim=1)
-        hidden = hidden + attention.o_proj(packing.pack(attend(query, key, value, allowed)))
-        return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden)), key, value
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
+    def compile(self, **options: Any) -> None:  # type: ignore[override]
         """Compiles one layer, which serves them all, with `torch.compile`'s arguments."""
-        self.layer = torch.compile(self.layer, *args, **kwargs)  # type: ignore[method-assign]
+        self._compile = partial(torch.compile, **options)
+        self._compiled.clear()
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(self, function: Layer, *arguments: Any) -> Any:
+        """Calls one layer's function, compiled and checkpointed if that is switched on."""
+        if self._compile:
+            if function not in self._compiled:
+                self._compiled[function] = self._compile(function)
+            function = self._compiled[function]
         if self.checkpointing and torch.is_grad_enabled():
             return checkpoint(function, *arguments, use_reentrant=False)
         return function(*arguments)
+
+
+def _layer(
+    layer: Any,
+    hidden: Tensor,
+    table: Tensor,
+    packing: Packing,
+    past: Sequence[Tensor] = (),
+    allowed: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """One decoder layer on packed tokens. Also gives its padded keys and values, after any `past` ones."""
+    attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
+    query = packing.pad(_heads(attention, "q", normed, table))
+    key, value = map(packing.pad, _keys_and_values(attention, normed, table))
+    if past:
+        key, value = torch.cat([past[0], key], dim=1), torch.cat([past[1], value], dim=1)
+    hidden = hidden + attention.o_proj(packing.pack(attend(query, key, value, allowed)))
+    return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden)), key, value
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:

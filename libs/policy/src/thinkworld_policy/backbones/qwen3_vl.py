@@ -97,24 +97,10 @@ class Qwen3VL(Backbone):
         mergers = dict(zip(config.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
         deep = []
         for index, block in enumerate(tower.blocks):
-            hidden = self.run(self.vision_block, block, hidden, table)
+            hidden = self.run(_vision_block, block, hidden, table)
             if index in mergers:
                 deep.append(mergers[index](hidden))
         return torch.stack([tower.merger(hidden), *deep])
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        super().compile(*args, **kwargs)
-        self.vision_block = torch.compile(self.vision_block, *args, **kwargs)  # type: ignore[method-assign]
-
-    def vision_block(self, block: Any, hidden: Tensor, table: Tensor) -> Tensor:
-        heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
-        query, key, value = heads.unbind(2)
-        query, key = rotate(query, table), rotate(key, table)
-        mixed = F.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        )
-        hidden = hidden + block.attn.proj(mixed.transpose(1, 2).flatten(2))
-        return hidden + block.mlp(block.norm2(hidden))
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
         """The tower's Conv3d as the linear map that it is, which is many times faster."""
@@ -137,3 +123,12 @@ class Qwen3VL(Backbone):
         """`[rows, columns, ...]` to `[patches, ...]`, with the patches of each token next to each other."""
         merge = self.vlm.config.vision_config.spatial_merge_size
         return grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
+
+
+def _vision_block(block: Any, hidden: Tensor, table: Tensor) -> Tensor:
+    heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
+    query, key, value = heads.unbind(2)
+    query, key = rotate(query, table), rotate(key, table)
+    mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
+    hidden = hidden + block.attn.proj(mixed.transpose(1, 2).flatten(2))
+    return hidden + block.mlp(block.norm2(hidden))
