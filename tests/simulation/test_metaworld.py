@@ -124,3 +124,15 @@ def test_a_stored_config_comes_back_unless_it_is_newer():
 def test_bad_tasks_are_explained(fields, message):
     with pytest.raises(ValueError, match=message):
         RecordConfig(**fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "counts"),
+    [
+        ({}, [120, 20]),
+        ({"episodes": 2}, [2, 2]),
+        ({"episodes": 2, "episodes_by_task": {"hammer": 5}}, [2, 5]),
+    ],
+)
+def test_episode_counts(fields, counts):
+    assert list(RecordConfig(tasks=("reach", "hammer"), **fields).counts.values()) == counts

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from thinkworld_simulation.metaworld.environment import MetaWorldEnvironment
 
 _ATTEMPTS = 20
+_EPISODES = 20
+_MORE_EPISODES = {"reach": 120, "push": 100}
+"""These draw a goal as well as an object, so an imitator needs more scenes to cover them."""
 
 
 class RecordConfig(BaseModel):
@@ -25,8 +28,8 @@ class RecordConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     tasks: tuple[str, ...] = DEMO_TASKS
-    episodes: PositiveInt = 40
-    """Per task."""
+    episodes: PositiveInt | None = None
+    """Per task. None gives 120 of reach, 100 of push and 20 of any other."""
     episodes_by_task: dict[str, PositiveInt] = {}
     """Replaces `episodes` for some of `tasks`."""
     action_noise: float = Field(default=0.2, ge=0, le=1)
@@ -49,7 +52,8 @@ class RecordConfig(BaseModel):
     @property
     def counts(self) -> dict[str, int]:
         """Episodes of each task."""
-        return {task: self.episodes_by_task.get(task, self.episodes) for task in self.tasks}
+        usual = {task: self.episodes or _MORE_EPISODES.get(task, _EPISODES) for task in self.tasks}
+        return usual | self.episodes_by_task
 
 
 @dataclass(frozen=True)

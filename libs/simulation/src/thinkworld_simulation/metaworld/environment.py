@@ -14,6 +14,11 @@ from thinkworld_simulation.metaworld.config import ACTION_REPEAT, MetaWorldConfi
 from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
 
 _SPECTATOR = View(look_at=(0, 0.68, 0.15), distance=1.1, azimuth=165, elevation=-25, field_of_view=42)
+_JUDGED_AT_FINGERTIPS = ("reach", "reach-wall")
+"""Their experts bring the hand to the goal, which leaves the fingertips 45 mm below it, of 50 allowed.
+
+An imitator would have no room for error, so these experts are told to bring the fingertips there.
+"""
 
 
 class MetaWorldEnvironment:
@@ -21,7 +26,7 @@ class MetaWorldEnvironment:
 
     def __init__(self, task: str, config: MetaWorldConfig) -> None:
         self.instruction = INSTRUCTIONS[task]
-        self._config = config
+        self._task, self._config = task, config
         self._expert = ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
         self._cameras: dict[int, Cameras] = {}
         self._simulator = simulator = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
@@ -56,10 +61,12 @@ class MetaWorldEnvironment:
 
     def expert_action(self) -> NDArray[np.float32]:
         """What Meta-World's scripted expert would do now. It knows where the objects and the goal are."""
+        observation = self._observation.copy()  # Some experts write into their argument.
+        if self._task in _JUDGED_AT_FINGERTIPS:
+            observation[-3:] += observation[:3] - self._simulator.tcp_center
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Constant.s. may be too high")
-            # Some experts write into their argument.
-            return np.clip(self._expert.get_action(self._observation.copy()), -1, 1).astype(np.float32)
+            return np.clip(self._expert.get_action(observation), -1, 1).astype(np.float32)
 
     def state(self) -> NDArray[np.float32]:
         return self._observation[:4].astype(np.float32)
