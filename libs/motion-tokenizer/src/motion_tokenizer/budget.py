@@ -12,10 +12,10 @@ WRIST_CHANNELS = (6, 12)
 DEFAULT_TOLERANCE = 0.003
 
 # The paper's fixed scales. Under an error budget only their ratio matters: it sets the default rotation
-# tolerance. Rotation is the noisier signal, so it needs a fifth less to come out as exact as under FAST.
+# tolerance. Rotation is the noisier signal, so it needs 15% less to come out as exact as under FAST.
 TRANSLATION_SCALE = 0.3448
 ROTATION_SCALE = 0.9119
-RADIANS_PER_METRE = 0.8 * ROTATION_SCALE / TRANSLATION_SCALE
+RADIANS_PER_METRE = 0.85 * ROTATION_SCALE / TRANSLATION_SCALE
 
 
 @dataclass(frozen=True)

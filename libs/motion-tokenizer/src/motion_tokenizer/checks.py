@@ -48,7 +48,7 @@ def check_shape(steps: Any, channels: Any) -> tuple[int, int]:
 
 
 def check_finite(windows: np.ndarray) -> None:
-    if not np.isfinite(windows).all():
+    if np.count_nonzero(np.isfinite(windows)) < windows.size:  # Quicker than `all` on one window.
         index, step, channel = np.argwhere(~np.isfinite(windows))[0]
         raise Refused(index, f"holds NaN or infinity at step {step}, channel {channel}; drop or mend it")
 
@@ -63,7 +63,7 @@ def flatten_ids(sequences: Sequence[Any], vocab_size: int) -> tuple[np.ndarray, 
             bounds.append(len(flat))
         # Unlike numpy, `array` refuses 1.5 instead of truncating it, and it is quicker on lists.
         ids = np.frombuffer(array.array("I", flat), np.uint32)
-        if not len(ids) or ids.max() < vocab_size:
+        if not len(ids) or ids[ids.argmax()] < vocab_size:
             return ids, np.array(bounds, np.int64)
     except (TypeError, OverflowError):
         pass

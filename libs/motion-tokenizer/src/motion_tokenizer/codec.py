@@ -1,11 +1,11 @@
 """Our own format: budgeted DCT coefficients, spelt with a fitted vocabulary.
 
 A codec's ids travel flat: sequence i is `ids[bounds[i]:bounds[i + 1]]`. `size` is steps times channels.
-The compiled modules are imported where they are used, so that numba loads only when something is coded.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from motion_tokenizer import alphabet
 from motion_tokenizer.checks import Refused
 from motion_tokenizer.quantiser import Quantiser
 from motion_tokenizer.vocabulary import Spellings, Token, Trie
+
+# numba and scipy load only when something is first coded. An import statement would cost a microsecond a call.
+imported = cache(import_module)
 
 
 class BudgetCodec:
@@ -44,10 +47,10 @@ class BudgetCodec:
         return self.encode_rows(self.quantiser.analyse(windows), windows.shape[2])
 
     def encode_rows(self, rows: np.ndarray, channels: int) -> tuple[np.ndarray, np.ndarray]:
-        from motion_tokenizer import search
-
-        _, groups, shares = self.quantiser.layout(rows.shape[1] // channels, channels)
-        ids, bounds, failed = search.encode(rows, groups, shares, self._trie, self._spellings)
+        layout = self.quantiser.layout(rows.shape[1] // channels, channels)
+        ids, bounds, failed = imported("motion_tokenizer.search").encode(
+            rows, layout, self._trie, self._spellings
+        )
         if failed >= 0:
             raise Refused(
                 failed, "is too large to hold within the tolerance; check its units, or fit with a larger one"
@@ -55,11 +58,11 @@ class BudgetCodec:
         return ids[: bounds[-1]], bounds
 
     def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-        from motion_tokenizer.expand import expand
-
-        step_sizes = self.quantiser.layout(*out.shape[1:]).step_sizes
-        rows = np.zeros((len(out), len(step_sizes)))
-        failed = expand(ids, bounds, *self._spellings, step_sizes, rows)
+        layout = self.quantiser.layout(*out.shape[1:])
+        rows = np.zeros((len(out), len(layout.lanes)))
+        failed = imported("motion_tokenizer.expand").expand(
+            ids, bounds, *self._spellings, layout.step_sizes, layout.lanes, rows
+        )
         if failed >= 0:
             raise Refused(failed, self.problem(ids[bounds[failed] : bounds[failed + 1]], rows.shape[1]))
         self.quantiser.synthesise(rows, out)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from motion_tokenizer.checks import Refused
+from motion_tokenizer.codec import imported
 from motion_tokenizer.vocabulary import Spellings
 
 if TYPE_CHECKING:
@@ -58,31 +59,27 @@ class FastCodec:
         """FAST takes any width."""
 
     def encode(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        from scipy.fft import dct
-
-        # FAST's very operations, in the input's precision, so that ties round alike.
-        rounded = np.around(dct(windows, axis=1, norm="ortho") * self.scale).reshape(len(windows), -1)
-        ids, bounds, failed = self._encoder.encode(rounded.astype(np.float64, copy=False) - self.min_token)
+        # FAST's very operations, in the input's precision, so that ties round alike. `fftpack` runs the same
+        # transform as `scipy.fft` without its dispatch, which would take most of the time of one window.
+        scaled = imported("scipy.fftpack").dct(windows, axis=1, norm="ortho") * self.scale
+        rows = np.ascontiguousarray(scaled, np.float64).reshape(len(windows), -1)
+        ids, bounds, failed = self._encoder.encode(rows, self.min_token)
         if failed >= 0:
-            fate = "clamp" if rounded[failed].min() < self.min_token else "lose"
+            fate = "clamp" if np.rint(rows[failed].min()) < self.min_token else "lose"
             raise Refused(
                 failed,
                 f"has a coefficient outside this FAST vocabulary, which FAST would {fate}; "
                 "normalise actions to [-1, 1] or use MotionTokenizer.fit",
             )
-        return ids, bounds
+        return ids[: bounds[-1]], bounds
 
     def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-        from scipy.fft import idct
-
-        from motion_tokenizer.expand import expand_utf8
-
-        rows = out.reshape(len(out), -1)
-        failed = expand_utf8(ids, bounds, *self._spellings, self.min_token, rows)
+        rows, expand = out.reshape(len(out), -1), imported("motion_tokenizer.expand").expand_utf8
+        text = np.empty(4 * rows.shape[1] + 1, np.uint8)
+        failed = expand(ids, bounds, *self._spellings, self.min_token, self.scale, text, rows)
         if failed >= 0:
             raise Refused(failed, self.problem(ids[bounds[failed] : bounds[failed + 1]], rows.shape[1]))
-        out /= self.scale
-        out[:] = idct(out, axis=1, norm="ortho", overwrite_x=True)
+        out[:] = imported("scipy.fftpack").idct(out, axis=1, norm="ortho", overwrite_x=True)
 
     def problem(self, ids: np.ndarray, size: int, *, finished: bool = True) -> str:
         count, pending = self._read(ids)

@@ -26,7 +26,8 @@ _BLANK, _QUOTE, _S, _T, _M, _D, _R, _V, _L, _E = b" 'stmdrvle"
 
 class Encoder:
     def __init__(self, tokens: Sequence[Token], merges: Sequence[tuple[int, int, int]]) -> None:
-        ranks = np.zeros((len(tokens), len(tokens)), np.uint16)
+        # Padded, because rows a power of two apart would evict each other from the CPU's cache.
+        ranks = np.zeros((len(tokens), len(tokens) + 32), np.uint16)
         origins = np.zeros(len(tokens), ORIGIN)
         # BPE never writes a token whose own text it would merge some other way.
         writable = [token if len(token) == 1 else b"" for token in tokens]
@@ -40,17 +41,18 @@ class Encoder:
         origins["shorter"] = [_longest(np.frombuffer(bytearray(t[:-1]), np.uint8), *trie) for t in tokens]
         self._tables = (_character_classes(), *trie, origins, ranks)
 
-    def encode(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-        """Rows of code points to flat ids, each row's bounds, and the first unwritable row, or -1."""
+    def encode(self, rows: np.ndarray, offset: int) -> tuple[np.ndarray, np.ndarray, int]:
+        """Rows of scaled coefficients to flat ids, each row's bounds, and the first unwritable row, or -1."""
         room = 3 * rows.shape[1] + 1
         ids, bounds = np.empty(len(rows) * room, np.int32), np.zeros(len(rows) + 1, np.int64)
         scratch = np.empty(rows.shape[1], np.uint16), np.empty(room, np.uint8), np.empty(room, np.bool_)
-        return ids, bounds, _encode(np.ascontiguousarray(rows), *self._tables, *scratch, ids, bounds)
+        return ids, bounds, _encode(rows, offset, *self._tables, *scratch, ids, bounds)
 
 
 @compiled
 def _encode(
     rows: np.ndarray,
+    offset: int,
     classes: np.ndarray,
     children: np.ndarray,
     node_ids: np.ndarray,
@@ -66,9 +68,10 @@ def _encode(
     count = 0
     for row in range(len(rows)):
         for index in range(len(codes)):
-            if not 0 <= rows[row, index] < FIRST_UNWRITABLE:
+            code = np.rint(rows[row, index]) - offset
+            if not 0 <= code < FIRST_UNWRITABLE:
                 return row
-            codes[index] = rows[row, index]
+            codes[index] = code
         start = 0
         while start < len(codes):
             end = _word_end(codes, start, classes)
@@ -99,9 +102,9 @@ def _encode(
 @compiled
 def _longest(text: np.ndarray, children: np.ndarray, node_ids: np.ndarray, first_inner: int) -> int:
     """The longest token that `text` begins with, or -1."""
-    found, node = np.int64(0), np.int64(first_inner + len(children) - 1)
+    found, node = np.int64(0), np.int64(first_inner + children.shape[1] - 1)
     for byte in text:
-        node = np.int64(children[uint64(node - first_inner), byte])
+        node = np.int64(children[byte, uint64(node - first_inner)])
         if 0 < node < len(node_ids):
             found = node
         if node < first_inner:

@@ -11,11 +11,14 @@ from motion_tokenizer.budget import ErrorBudget
 
 
 class Layout(NamedTuple):
-    """For one shape: each coefficient's step, each channel's group, each group's budget share per step²."""
+    """What coding one shape needs."""
 
-    step_sizes: np.ndarray
-    groups: np.ndarray
-    shares: np.ndarray
+    analysis: np.ndarray  # [steps, steps]
+    synthesis: np.ndarray  # [steps, steps]
+    step_sizes: np.ndarray  # per coefficient, in the user's units
+    lanes: np.ndarray  # per coefficient
+    groups: np.ndarray  # per channel
+    shares: np.ndarray  # per group: the share of its budget that a squared step of error takes
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,31 +29,33 @@ class Quantiser:
     step: float
     centres: dict[int, tuple[float, ...]]
 
+    @lru_cache(maxsize=256)  # noqa: B019 (a quantiser is a few numbers, so keeping one alive is harmless)
     def layout(self, steps: int, channels: int) -> Layout:
-        return _layout(self.budget, self.step, steps, channels)
+        self.budget.check_channels(channels)
+        groups = self.budget.groups(channels)
+        return Layout(
+            *transforms(self.budget.kind, steps),
+            step_sizes=np.tile(self.budget.units(channels) * self.step, steps),
+            lanes=np.tile(groups * (self.budget.kind == "wrist"), steps).astype(np.uint8),
+            groups=groups,
+            # Aim just under the budget, so that it still holds when a caller measures in float32.
+            shares=self.step**2 / (0.999 * np.bincount(groups)),
+        )
 
     def analyse(self, windows: np.ndarray) -> np.ndarray:
         """[n, steps, channels] to [n, steps * channels]: all channels of the lowest frequency come first."""
         count, steps, channels = windows.shape
+        layout = self.layout(steps, channels)
         windows = np.ascontiguousarray(windows, np.float64)
         if channels in self.centres:
             windows = windows - self.centres[channels]
-        rows = (transforms(self.budget.kind, steps)[0] @ windows).reshape(count, steps * channels)
-        rows /= self.layout(steps, channels).step_sizes
+        rows = (layout.analysis @ windows).reshape(count, steps * channels)
+        rows /= layout.step_sizes
         return rows
 
     def synthesise(self, rows: np.ndarray, out: np.ndarray) -> None:
         """The inverse of `analyse` for rows already multiplied by their step sizes, written into `out`."""
         _, steps, channels = out.shape
-        np.matmul(transforms(self.budget.kind, steps)[1], rows.reshape(out.shape), out=out)
+        np.matmul(self.layout(steps, channels).synthesis, rows.reshape(out.shape), out)
         if channels in self.centres:
             out += self.centres[channels]
-
-
-@lru_cache(maxsize=128)
-def _layout(budget: ErrorBudget, step: float, steps: int, channels: int) -> Layout:
-    budget.check_channels(channels)
-    groups = budget.groups(channels)
-    # Aim just under the budget, so that it still holds when a caller measures in float32.
-    shares = step**2 / (0.999 * np.bincount(groups))
-    return Layout(np.tile(budget.units(channels) * step, steps), groups, shares)

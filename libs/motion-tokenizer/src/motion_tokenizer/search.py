@@ -13,13 +13,16 @@ from motion_tokenizer.alphabet import (
     AMOUNTS,
     CARRY_UNITS,
     FINENESS,
+    FINER_PER_LANE,
     FIRST_CARRY,
     FIRST_FINER,
+    LANES,
     MAX_CARRY,
     MAX_DIGIT,
     MAX_VALUE,
 )
 from motion_tokenizer.jit import compiled
+from motion_tokenizer.quantiser import Layout
 from motion_tokenizer.vocabulary import Spellings, Trie
 
 # The step shrinks until plain rounding takes at most this share of each budget; the search spends the rest.
@@ -29,7 +32,7 @@ MAX_ROUNDING_SHARE = 0.85
 # and down to MIN_DISCOUNT times that in a group with more to spare, so that all use a like share.
 TIGHT = 0.6
 MIN_DISCOUNT = 0.4
-ATTEMPTS = 8
+ATTEMPTS = 200
 
 # A search state is one integer, its cost above its node, so that `min` needs no branch.
 NODE = (1 << 20) - 1
@@ -54,6 +57,7 @@ SLOT = np.dtype(
 # One budget group.
 ACCOUNT = np.dtype(
     [
+        ("fineness", "f8"),
         ("share", "f8"),  # of the budget, per squared step
         ("rounded", "f8"),  # the share that plain rounding takes
         ("added", "f8"),  # the squared steps that the search adds
@@ -65,19 +69,21 @@ TRAILING_ZEROS = 3
 
 
 def encode(
-    rows: np.ndarray, groups: np.ndarray, shares: np.ndarray, trie: Trie, spellings: Spellings
+    rows: np.ndarray, layout: Layout, trie: Trie, spellings: Spellings
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Flat ids, each row's bounds in them, and the first row that is out of range, or -1."""
-    room = rows.shape[1] * (len(CARRY_UNITS) + 1) + 2
+    room = rows.shape[1] * (len(CARRY_UNITS) + 1) + LANES + 1
     ids, bounds = np.empty(len(rows) * room, np.int32), np.zeros(len(rows) + 1, np.int64)
-    accounts = np.empty(len(shares), ACCOUNT)
-    scratch = np.empty(room, SLOT), np.empty((2, 2 * MAX_STATES), np.int64), np.empty(rows.shape[1])
-    return ids, bounds, _encode(rows, groups, shares, *trie, *spellings, accounts, *scratch, ids, bounds)
+    accounts, slots = np.empty(len(layout.shares), ACCOUNT), np.empty(room, SLOT)
+    states = np.empty((2, 2 * MAX_STATES), np.int64)
+    tables = layout.lanes, layout.groups, layout.shares, *trie, *spellings
+    return ids, bounds, _encode(rows, *tables, accounts, slots, states, ids, bounds)
 
 
 @compiled
 def _encode(
     rows: np.ndarray,
+    lanes: np.ndarray,
     groups: np.ndarray,
     shares: np.ndarray,
     children: np.ndarray,
@@ -88,31 +94,36 @@ def _encode(
     accounts: np.ndarray,
     slots: np.ndarray,
     states: np.ndarray,
-    squares: np.ndarray,
     ids: np.ndarray,
     bounds: np.ndarray,
 ) -> int:
-    """Take the coarsest step at which rounding fits, then parse until the result fits too."""
+    """Give each lane the coarsest step at which rounding fits, then parse until the result fits too."""
     for row in range(len(rows)):
-        count, out = -1, ids[bounds[row] :]
-        for level in range(len(FINENESS)):
-            worst = _round(rows[row], level, groups, shares, accounts, squares)
-            if not worst <= MAX_ROUNDING_SHARE:
-                continue
-            length = _spell(rows[row], level, groups, slots)
-            if length < 0:
-                return row
-            for account in accounts:
-                discount = max(MIN_DISCOUNT, account["rounded"] / (worst + 1e-9))
-                account["price"] = max(1.0, worst / TIGHT) ** 2 * discount
-            for _ in range(ATTEMPTS):
-                end = _parse(slots, length, accounts, children, len(node_ids), first_inner, states)
-                count = _settle(slots, length, end, accounts, node_ids, symbols, starts, out)
-                if count >= 0:
+        length, worst = np.int64(0), 0.0
+        for lane in range(LANES):
+            for level in range(len(FINENESS)):
+                share = _round(rows[row], lane, FINENESS[level], lanes, groups, shares, accounts)
+                if share <= MAX_ROUNDING_SHARE:
                     break
+            else:
+                return row
+            worst = max(worst, share)
+            if level:
+                slot, length = slots[length], length + 1
+                slot["nearest"] = slot["other"] = FIRST_FINER + lane * FINER_PER_LANE + level - 1
+                slot["group"], slot["other_error"], slot["dropped_error"] = 0, np.inf, 0.0
+        length = _spell(rows[row], groups, accounts, slots, length)
+        if length < 0:
+            return row
+        for account in accounts:
+            discount = max(MIN_DISCOUNT, account["rounded"] / (worst + 1e-9))
+            account["price"] = max(1.0, worst / TIGHT) ** 2 * discount
+        for _ in range(ATTEMPTS):
+            end = _parse(slots, length, accounts, children, len(node_ids), first_inner, states)
+            count = _settle(slots, length, end, accounts, node_ids, symbols, starts, ids[bounds[row] :])
             if count >= 0:
                 break
-        if count < 0:
+        else:
             return row
         bounds[row + 1] = bounds[row] + count
     return -1
@@ -121,43 +132,45 @@ def _encode(
 @compiled
 def _round(
     values: np.ndarray,
-    level: int,
+    lane: int,
+    fineness: float,
+    lanes: np.ndarray,
     groups: np.ndarray,
     shares: np.ndarray,
     accounts: np.ndarray,
-    squares: np.ndarray,
 ) -> float:
-    """Open the accounts for rounding at this level; returns the largest share of a budget that it takes."""
-    fineness = FINENESS[level]
-    for index in range(len(values)):
-        miss = values[index] * fineness - np.rint(values[index] * fineness)
-        squares[index] = miss * miss
-    for group in range(len(accounts)):
-        accounts[group]["share"], accounts[group]["rounded"] = shares[group] / (fineness * fineness), 0
+    """Open one lane's accounts at this fineness; returns the largest share of a budget that rounding takes."""
+    for channel in range(len(groups)):
+        if lanes[channel] == lane:
+            account = accounts[groups[channel]]
+            account["fineness"], account["rounded"] = fineness, 0
+            account["share"] = shares[groups[channel]] / (fineness * fineness)
     worst = 0.0
     for channel in range(len(groups)):
-        total, account, entry = 0.0, accounts[groups[channel]], channel
-        while entry < len(values):
-            total += squares[uint64(entry)]
-            entry += len(groups)
-        account["rounded"] += total * account["share"]
-        worst = max(worst, account["rounded"])
+        if lanes[channel] == lane:
+            total, account, entry = 0.0, accounts[groups[channel]], channel
+            while entry < len(values):
+                value = values[uint64(entry)] * fineness
+                total += (value - np.rint(value)) ** 2
+                entry += len(groups)
+            account["rounded"] += total * account["share"]
+            worst = max(worst, account["rounded"] if total < np.inf else np.inf)  # NaN, too, fits no level
     return worst
 
 
 @compiled
-def _spell(values: np.ndarray, level: int, groups: np.ndarray, slots: np.ndarray) -> int:
-    """Fill the slots and return how many there are, or -1 if a coefficient is too large to write."""
-    fineness, last = FINENESS[level], len(values)
-    while last and abs(values[uint64(last - 1)]) * fineness <= 0.5:
+def _spell(
+    values: np.ndarray, groups: np.ndarray, accounts: np.ndarray, slots: np.ndarray, length: int
+) -> int:
+    """Fill the slots after the first `length`; returns the new length, or -1 for too large a coefficient."""
+    finest, last, channel = 1.0, len(values), 0
+    for account in accounts:
+        finest = max(finest, account["fineness"])
+    while last and abs(values[uint64(last - 1)]) * finest <= 0.5:
         last -= 1
-    length, channel = 0, 0
-    if level:
-        slot, length = slots[0], 1
-        slot["nearest"] = slot["other"] = FIRST_FINER + level - 1
-        slot["group"], slot["other_error"], slot["dropped_error"] = 0, np.inf, 0.0
     for value in values[: last + TRAILING_ZEROS]:
-        rest, group = value * fineness, groups[uint64(channel)]
+        group = groups[uint64(channel)]
+        rest = value * accounts[uint64(group)]["fineness"]
         channel = channel + 1 if channel + 1 < len(groups) else 0
         whole = np.rint(rest)
         if not abs(whole) <= MAX_DIGIT:
@@ -193,9 +206,9 @@ def _parse(
     states: np.ndarray,
 ) -> int:
     """Leave in each slot the last token of the cheapest parse up to it, and return the best place to end."""
-    root = first_inner + len(children) - 1
+    root = first_inner + children.shape[1] - 1
     cheapest, live = 0, 0
-    gained, best, end = 0.0, 0.0, 0
+    end, cost_at_end, gained_since = 0, 0, 0.0
     for index in range(length):
         slot, old, new = slots[index], index & 1, 1 - (index & 1)
         price = accounts[slot["group"]]["price"]
@@ -205,7 +218,7 @@ def _parse(
         for _ in range(2 if slot["other_error"] * price < MAX_DETOUR else 1):
             for entry in range(live + 1):
                 state = states[old, uint64(entry)]
-                node = np.int64(children[uint64((state & NODE) - first_inner), symbol])
+                node = np.int64(children[symbol, uint64((state & NODE) - first_inner)])
                 state = (state & ~NODE) + extra + node
                 cheapest = min(cheapest, state if uint64(node - 1) < uint64(token_nodes - 1) else NEVER)
                 states[new, uint64(kept)] = state
@@ -214,9 +227,9 @@ def _parse(
         live = min(kept, MAX_STATES - 1)
         slots[index + 1]["node"] = cheapest & NODE
         cheapest &= ~NODE
-        gained += slot["dropped_error"] * price
-        if cheapest / ONE_TOKEN - gained < best:
-            best, end = cheapest / ONE_TOKEN - gained, index + 1
+        gained_since += slot["dropped_error"] * price
+        if cheapest - cost_at_end < gained_since * ONE_TOKEN:
+            end, cost_at_end, gained_since = index + 1, cheapest, 0.0
     return end
 
 

@@ -1,5 +1,6 @@
 """The public tokenizer: checks its input, cuts it into blocks and hands those to a codec."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
@@ -80,7 +81,8 @@ class MotionTokenizer:
             windows = windows[None]
         if windows.ndim != 3:
             raise ValueError(f"the batch has shape {windows.shape}; give [n, steps, channels]")
-        stride = max(1, BLOCK // self._size(*windows.shape[1:]))
+        steps, channels = self._shape(windows.shape[1], windows.shape[2])
+        stride = 1 + BLOCK // (steps * channels)
         sequences: list[list[int]] = []
         for first in range(0, len(windows), stride):
             block = windows[first : first + stride]
@@ -105,25 +107,25 @@ class MotionTokenizer:
         action_dim: int | None = None,
     ) -> np.ndarray:
         """n sequences to [n, steps, channels]. `time_horizon` and `action_dim` are FAST's names for those."""
-        stored_steps, stored_channels = self._codec.shape
-        steps, channels = check_shape(
-            _first_given(steps, time_horizon, stored_steps),
-            _first_given(channels, action_dim, stored_channels),
-        )
-        stride = max(1, BLOCK // self._size(steps, channels))
+        if steps is None:
+            steps = self._codec.shape[0] if time_horizon is None else time_horizon
+        if channels is None:
+            channels = self._codec.shape[1] if action_dim is None else action_dim
+        steps, channels = self._shape(steps, channels)
+        stride = 1 + BLOCK // (steps * channels)
         sequences = _as_list(ids)
         windows = np.empty((len(sequences), steps, channels))
         for first in range(0, len(sequences), stride):
-            block = slice(first, first + stride)
             try:
-                self._codec.decode(*flatten_ids(sequences[block], self.vocab_size), windows[block])
+                flat, bounds = flatten_ids(sequences[first : first + stride], self._codec.vocab_size)
+                self._codec.decode(flat, bounds, windows[first : first + stride])
             except Refused as refusal:
                 raise ValueError(f"sequence {first + refusal.index} {refusal.reason}") from None
         return windows
 
     def is_valid(self, ids: Sequence[int], *, steps: int, channels: int) -> bool:
         """Whether `decode` accepts this one sequence."""
-        size = self._size(steps, channels)
+        size = math.prod(self._shape(steps, channels))
         try:
             return not self._codec.problem(flatten_ids([ids], self.vocab_size)[0], size)
         except Refused:
@@ -131,7 +133,7 @@ class MotionTokenizer:
 
     def allowed_next(self, ids: Sequence[int], *, steps: int, channels: int) -> np.ndarray:
         """A [vocab_size] mask of the tokens that may follow `ids`. A sampler may stop wherever `is_valid`."""
-        size = self._size(steps, channels)
+        size = math.prod(self._shape(steps, channels))
         try:
             prefix = flatten_ids([ids], self.vocab_size)[0]
         except Refused as refusal:
@@ -143,14 +145,10 @@ class MotionTokenizer:
     def __repr__(self) -> str:
         return f"MotionTokenizer(vocab_size={self.vocab_size}, budget={self.budget})"
 
-    def _size(self, steps: int, channels: int) -> int:
+    def _shape(self, steps: int | None, channels: int | None) -> tuple[int, int]:
         steps, channels = check_shape(steps, channels)
         self._codec.check_channels(channels)
-        return steps * channels
-
-
-def _first_given(*options: int | None) -> int | None:
-    return next((option for option in options if option is not None), None)
+        return steps, channels
 
 
 def _as_list(ids: Any) -> list[Any]:

@@ -20,7 +20,7 @@ class Spellings(NamedTuple):
 
     @classmethod
     def of(cls, tokens: Sequence[Token]) -> "Spellings":
-        return cls(np.frombuffer(b"".join(tokens), np.uint8), np.cumsum([0, *map(len, tokens)]))
+        return cls(np.frombuffer(bytearray().join(tokens), np.uint8), np.cumsum([0, *map(len, tokens)]))
 
 
 class Trie(NamedTuple):
@@ -28,7 +28,8 @@ class Trie(NamedTuple):
 
     Node 0 is "no such string". Then come the tokens that nothing extends, the tokens that something
     does, and the strings that are only prefixes, with the root last. `ids` covers node 0 and the tokens;
-    `children[node - first_inner, symbol]` covers the nodes that have children.
+    `children[symbol, node - first_inner]` covers the nodes that have children. The symbol comes first so
+    that the few common symbols' entries lie together in the CPU's cache.
     """
 
     children: np.ndarray
@@ -45,8 +46,8 @@ class Trie(NamedTuple):
         leaves = [token for token in ids if token not in inner]
         prefixes = [prefix for prefix in inner if prefix and prefix not in ids]
         order = [*leaves, *(token for token in ids if token in inner), *prefixes]
-        rows = {string: row for row, string in enumerate([*order[len(leaves) :], b""])}
-        children = np.zeros((len(rows), alphabet_size), np.uint32)
-        edges = [rows[string[:-1]] for string in order], [string[-1] for string in order]
+        columns = {string: column for column, string in enumerate([*order[len(leaves) :], b""])}
+        children = np.zeros((alphabet_size, len(columns)), np.uint32)
+        edges = [string[-1] for string in order], [columns[string[:-1]] for string in order]
         children[edges] = np.arange(1, len(order) + 1)
         return cls(children, np.array([-1, *map(ids.get, order[: len(ids)])], np.int32), len(leaves) + 1)
