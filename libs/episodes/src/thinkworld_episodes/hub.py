@@ -1,8 +1,12 @@
 """Resolves what a user typed to files on this machine, downloading a hub dataset if that is what it names."""
 
+import math
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 HUB_ID = re.compile(
     r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(?P<id>\w[\w.-]*/\w[\w.-]*)/?(?:@(?P<revision>[\w./-]+))?"
@@ -10,7 +14,18 @@ HUB_ID = re.compile(
 FILE_SUFFIXES = (".json", ".jsonl", ".hdf5", ".h5", ".mp4", ".mov", ".zarr")
 
 
-def local_path(text: str) -> Path:
+class TooLargeToFetch(OSError):
+    """More than the limit is still to download. `metadata` is the folder with its `meta` files alone."""
+
+    def __init__(self, text: str, size: int, metadata: Path) -> None:
+        super().__init__(
+            f"{size / 1e9:,.1f} GB of {text} are not on this machine, so its episodes are not checked: "
+            f"training downloads them, as does `hf download --repo-type dataset {text}`."
+        )
+        self.metadata = metadata
+
+
+def local_path(text: str, download_limit: float = math.inf) -> Path:
     """A path that exists wins; then LeRobot's own folder of recordings; then the hub."""
     path = Path(text).expanduser()
     if path.exists():
@@ -27,13 +42,21 @@ def local_path(text: str) -> Path:
     recorded = Path(home).expanduser() / named["id"]
     if not named["revision"] and (recorded / "meta/info.json").exists() and (recorded / "data").exists():
         return recorded.absolute()
+    fetch: Any = partial(
+        huggingface_hub.snapshot_download, named["id"], repo_type="dataset", revision=named["revision"]
+    )
+    size = 0
+    if download_limit < math.inf:
+        with suppress(Exception):  # Offline, the download below finds the cached copy or names the fault.
+            size = sum(file.file_size for file in fetch(dry_run=True) if file.will_download)
     try:
-        return Path(
-            huggingface_hub.snapshot_download(named["id"], repo_type="dataset", revision=named["revision"])
-        )
+        folder = Path(fetch(allow_patterns="meta/*" if size > download_limit else None))
     except Exception as error:  # The hub's errors share no base class with those of its HTTP client.
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise FileNotFoundError(
             f"{text} is not a local path, and the hub did not give it ({cause}): "
             "check the name, and run `hf auth login` if it is private or gated."
         ) from error
+    if size > download_limit:
+        raise TooLargeToFetch(text, size, folder)
+    return folder

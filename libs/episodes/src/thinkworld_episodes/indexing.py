@@ -114,7 +114,8 @@ class _Tally:
             more = f" and {count - len(names):,} more" if count > len(names) else ""
             counted = f"{count:,} episode{'s' * (count > 1)}{'' if trains else ' skipped'}"
             lines.append(f"{kind}: {counted}: {', '.join(names)}{more}" if names else kind)
-        return lines
+        # A file name that is not UTF-8 could not be printed.
+        return [line.encode(errors="replace").decode() for line in lines]
 
 
 def _write(folder: Path, items: Iterable[tuple[Episode, NDArray[Any]] | Problem], fps: float) -> None:

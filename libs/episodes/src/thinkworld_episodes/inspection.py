@@ -5,9 +5,13 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from .config import TARGETS, SourceConfig
+from .hub import TooLargeToFetch
 from .opening import SourceLike, as_config, open_unchecked, refusal, survey
 from .source import Source
 from .types import Embodiment
+
+# Bytes. A look at a hub dataset should not start a download of hours.
+DOWNLOAD_LIMIT = 2e9
 
 
 class Inspection(BaseModel):
@@ -45,9 +49,16 @@ def inspect_source(source: SourceLike) -> Inspection:
     A path that holds no dataset at all, or settings that do not fit it, raise `ValueError` or `OSError`.
     """
     config = as_config(source)
-    found = survey(config)
+    try:
+        found = survey(config, DOWNLOAD_LIMIT)
+    except TooLargeToFetch as large:
+        if not (large.metadata / "meta/info.json").exists():
+            raise
+        declared = inspect_source(config.model_copy(update={"path": str(large.metadata)}))
+        unchecked = {"problems": [str(large)], "summary": str(large), "skipped": {}, "lacks": {}}
+        return declared.model_copy(update={"name": config.path, **unchecked})
     if len(parts := found.parts(config)) > 1:
-        return _collection(found.path.name, parts)
+        return _collection(found.path.name, parts, found.notes())
     opened, contents = open_unchecked(config, found)
     return Inspection(
         name=opened.name,
@@ -74,7 +85,7 @@ def _problems(source: Source) -> list[str]:
     return [refusal(source), *source.problems] if unexplained else source.problems
 
 
-def _collection(name: str, parts: list[SourceConfig]) -> Inspection:
+def _collection(name: str, parts: list[SourceConfig], notes: list[str]) -> Inspection:
     members = []
     for part in parts:
         try:
@@ -92,7 +103,7 @@ def _collection(name: str, parts: list[SourceConfig]) -> Inspection:
         fps=rates.pop() if len(rates) == 1 else None,
         cameras=list(dict.fromkeys(camera for member in members for camera in member.cameras)),
         targets=[target for target in TARGETS if any(target in member.targets for member in members)],
-        problems=[f"{member.name}: {problem}" for member in members for problem in member.problems],
+        problems=notes + [f"{member.name}: {problem}" for member in members for problem in member.problems],
         usable=any(member.usable for member in members),
         summary="\n".join(member.summary for member in members),
         members=members,

@@ -45,7 +45,9 @@ def choose_layout(config: SourceConfig, contents: Contents) -> tuple[Layout, str
 
 @cache
 def _presets() -> list[Profile]:
-    return [profile for name in preset_names() for profile in load_profiles(name)]
+    """Those for one maker come before their family's."""
+    profiles = [profile for name in preset_names() for profile in load_profiles(name)]
+    return sorted(profiles, key=lambda profile: not profile.match.maker)
 
 
 def _matching_presets(config: SourceConfig, contents: Contents) -> Iterator[Profile]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from .config import TARGETS, MixtureConfig
 from .order import Interleaving, scramble, shuffled, shuffled_in_groups
@@ -40,9 +40,8 @@ class Mixture:
         if split not in ("train", "validation"):
             raise ValueError(f"The split must be 'train' or 'validation', not {split!r}.")
         self.config, self._seed, self._load_future = config, seed, load_future
-        slow = [source for source in sources if source.embodiment.fps <= (config.max_fps or math.inf) * 1.001]
-        windows = {source: Windows(source, needs, config.validation_fraction, split) for source in slow}
-        weights = _weights([source for source in slow if len(windows[source])], config.human_fraction)
+        windows = {source: Windows(source, needs, config.validation_fraction, split) for source in sources}
+        weights = _weights(windows, config)
         self.sources = list(weights)
         """Those that are drawn from."""
         self.weights = [weight / sum(weights.values()) for weight in weights.values()]
@@ -121,8 +120,10 @@ class Mixture:
         return place, shuffled_in_groups(turn, count, key, size, source.embodiment.steps)
 
 
-def _weights(sources: Sequence[Source], human_fraction: float | None) -> dict[Source, float]:
+def _weights(windows: Mapping[Source, Windows], config: MixtureConfig) -> dict[Source, float]:
     """The positive weights. Questions keep their share, and people and robots divide the rest."""
+    fastest, human_fraction = (config.max_fps or math.inf) * 1.001, config.human_fraction
+    sources = [source for source in windows if len(windows[source]) and source.embodiment.fps <= fastest]
     weights = {s: math.sqrt(s.hours) if s.config.weight is None else s.config.weight for s in sources}
     recordings = [source for source in sources if "answer" not in source.targets]
     human = sum(weights[source] for source in recordings if source.embodiment.human)
@@ -139,8 +140,8 @@ def wrist_paths(
     sources: Sequence[Source], config: MixtureConfig, *, count: int, seed: int
 ) -> Iterator[WristPath]:
     """Up to `count` different training windows, in the mixture's proportions while each source lasts."""
-    weights = _weights([source for source in sources if "wrists" in source.targets], config.human_fraction)
-    windows = {source: Windows(source, {"wrists"}, config.validation_fraction, "train") for source in weights}
+    windows = {source: Windows(source, {"wrists"}, config.validation_fraction, "train") for source in sources}
+    weights = _weights(windows, config)
     quotas, weight_left = {}, sum(weights.values())
     # Sources that run out first come first, so that the others make up for them.
     for source in sorted(weights, key=lambda source: len(windows[source]) / weights[source]):

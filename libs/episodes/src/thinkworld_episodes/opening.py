@@ -24,12 +24,12 @@ def as_config(source: SourceLike) -> SourceConfig:
     return source if isinstance(source, SourceConfig) else SourceConfig(path=str(source))
 
 
-def survey(config: SourceConfig) -> "Survey":
+def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
     from .readers.detection import Survey
 
     if not all(find_spec(module) for module in ("av", "pyarrow", "h5py", "scipy", "filelock")):
         raise ModuleNotFoundError("Reading datasets needs the codecs: install thinkworld-episodes[readers].")
-    return Survey(local_path(config.path))
+    return Survey(local_path(config.path, download_limit))
 
 
 def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Contents]:
@@ -45,7 +45,7 @@ def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Conte
                 f"`{key}` is for {only} sources, and {config.path} is {contents.format}: remove it."
             )
     layout, match = choose_layout(config, contents)
-    body, notes = layout.embodiment, []
+    body, notes = layout.embodiment, found.notes()
     if body.fps != contents.fps and not config.fps:
         notes.append(f"it declares {contents.fps:g} fps, but is read at the {body.fps:g} of {body.name}")
     up = None
@@ -106,7 +106,7 @@ def _members(config: SourceConfig) -> list[Source]:
     parts = found.parts(config)
     if len(parts) < 2:
         return [_usable(open_unchecked(config, found)[0])]
-    members, refused = [], []
+    members, refused = [], found.notes() if found.lerobot else []
     for part in parts:
         try:
             members.append(
@@ -115,7 +115,7 @@ def _members(config: SourceConfig) -> list[Source]:
         except ValueError as error:
             refused.append(f"skipped from its collection: {error}")
     if not members:
-        raise ValueError(f"{config.path} has nothing to train on; {refused[0]}")
+        raise ValueError(f"{config.path} has nothing to train on; {refused[-1]}")
     members[0] = replace(members[0], notes=(*members[0].notes, *refused))
     if config.weight is None:
         return members

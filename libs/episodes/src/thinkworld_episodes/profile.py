@@ -116,14 +116,16 @@ def load_profiles(embodiment: str) -> list[Profile]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        reason = "is not a known key" if first["type"] == "extra_forbidden" else first["msg"]
+        reasons = {"extra_forbidden": "is not a known key"}
+        reasons |= {"tuple_type": f"write [[{key}]], with two brackets"} if key in ("wrists", "arms") else {}
+        reason = reasons.get(first["type"], first["msg"])
         raise ValueError(
             f"{path}: {key + ': ' if key else ''}{reason.removeprefix('Value error, ')}."
         ) from None
 
 
 def _tables(embodiment: str) -> tuple[Path, list[dict[str, Any]]]:
-    preset = embodiment.lower().replace("-", "").replace("_", "")
+    preset = embodiment.lower().replace("-", "").replace("_", "").replace("so100", "so101")
     path = PRESETS / f"{preset}.toml" if preset in preset_names() else Path(embodiment).expanduser()
     if not path.is_file():
         raise ValueError(f"{embodiment!r} is neither a TOML file nor a preset ({', '.join(preset_names())}).")

@@ -12,7 +12,7 @@ Split = Literal["train", "validation"]
 
 
 def in_split(source: Source, fraction: float, split: Split) -> NDArray[np.bool_]:
-    """Which episodes a split has. Their names decide, so neither the seed nor a larger download moves one.
+    """Which episodes a split has. Their names decide, not the seed or their order.
 
     A source with two or more episodes has at least one on each side, and a single episode trains.
     """

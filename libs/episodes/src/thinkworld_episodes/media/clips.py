@@ -43,8 +43,7 @@ def read_clip(
         match clip.kind:
             case "video":
                 video = held("media", (version, path), lambda: Video(path))
-                # Half a step, less a little, so that exactly one frame qualifies.
-                tolerance = 0.499 * min(clip.step, 1 / (video.rate or 1)) or EXACT
+                tolerance = min(clip.step, 1 / (video.rate or 1)) / 2 or EXACT
                 return video.read(places, tolerance, max_side)
             case "parquet":
                 return stills.from_parquet(path, clip.key, rows, root, version, max_side)

@@ -100,7 +100,7 @@ class Video:
             frames, last = len(times), float(times[-1])
         try:
             key = next(self._packets_from(self._origin + round(last / self._tick)), None)
-            if key is None or not list(self._decode([key], {key.pts})):
+            if key is None or not (key.is_discard or list(self._decode([key], {key.pts}))):
                 raise OSError("its last key frame does not decode")
         except av.FFmpegError as error:
             raise OSError(error.strerror) from error

@@ -5,6 +5,7 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ SIDECAR_SUFFIXES = (".txt", ".srt", ".vtt")
 TABLE_NAMES = ("caption", "metadata", "annotation", "label", "instruction")
 FILE_KEYS = ("file_name", "filename", "file", "video", "video_path", "video_name", "path", "clip", "video_id")
 TEXT_KEYS = ("caption", "captions", "instruction", "text", "task", "description", "prompt", "label")
-CLOCK = r"(?:(\d+):)?(\d+):(\d+[.,]\d+)"
+START_KEYS, END_KEYS = ("start", "start_time", "start_s"), ("end", "end_time", "end_s")
+CLOCK = r"([\d:]+[.,]\d+)"
 CUE = re.compile(rf"^{CLOCK} *--> *{CLOCK}.*\n((?:.*\S.*\n?)*)", re.MULTILINE)
 
 
@@ -77,13 +79,17 @@ class Captions:
                 self.whole[video] = _one_line(entry) or self.whole.get(video, "")
             else:
                 self.cues[video] = [
-                    (_seconds(*cue[:3]), _seconds(*cue[3:6]), _one_line(re.sub(r"</?\w[^<>]*>", "", cue[6])))
-                    for cue in CUE.findall(read_text(path))
+                    (_seconds(start), _seconds(end), _one_line(re.sub(r"</?\w[^<>]*>", "", text)))
+                    for start, end, text in CUE.findall(read_text(path))
                 ]
 
     def _read_table(self, path: Path) -> None:
-        for name, text in list(_json_rows(path) if "json" in path.suffix.lower() else _csv_rows(path)):
-            typed = Path(name.strip().replace("\\", "/"))
+        for row in list(_json_rows(path) if "json" in path.suffix.lower() else _csv_rows(path)):
+            name, text = str(_field(row, FILE_KEYS)).strip(), _one_line(row)
+            typed, span = (
+                Path(name.replace("\\", "/")),
+                [_field(row, keys) for keys in (START_KEYS, END_KEYS)],
+            )
             if not typed.name:
                 continue
             videos = self._by_path.get(_key(path.parent / typed)) or self._by_name.get(
@@ -93,36 +99,47 @@ class Captions:
                 videos = [video for video in videos if video.name.casefold() == typed.name.casefold()]
             if len(videos) != 1:
                 self.problems.append(Problem(f"a caption in {path.name} names no single video", name))
-            elif self.whole.setdefault(videos[0], text) != text:
+            elif None not in span and "" not in span:
+                self.cues.setdefault(videos[0], []).append((_seconds(span[0]), _seconds(span[1]), text))
+            elif text and self.whole.setdefault(videos[0], text) != text:
                 self.problems.append(Problem("several captions, of which the first is used", name))
 
 
-def _seconds(hours: str, minutes: str, seconds: str) -> float:
-    return 3600 * int(hours or 0) + 60 * int(minutes) + float(seconds.replace(",", "."))
+def _seconds(clock: object) -> float:
+    """From `75.5`, `1:15.5` or `00:01:15,500`."""
+    try:
+        return sum(
+            60**i * float(part) for i, part in enumerate(str(clock).replace(",", ".").split(":")[::-1])
+        )
+    except (ValueError, OverflowError):
+        raise ValueError(f"{clock!r} is not a time: write seconds, or minutes:seconds.") from None
 
 
-def _json_rows(path: Path) -> Iterator[tuple[str, str]]:
+def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
     for place, entry in json_records(path):
         if isinstance(entry, ValueError):
             raise entry
-        if isinstance(entry, dict) and (name := _field(entry, FILE_KEYS)) is not None:
-            if _field(entry, TEXT_KEYS) is None and not any(key in entry for key in TEXT_KEYS):
-                raise ValueError(f"{place} of {path.name} has no `caption`.")
-            yield str(name), _one_line(entry)
-        elif isinstance(entry, dict) and (
-            "caption" in path.stem.lower() or any(name.lower().endswith(VIDEO_SUFFIXES) for name in entry)
-        ):
-            yield from ((name, _one_line(text)) for name, text in entry.items())
+        if not isinstance(entry, dict):
+            raise ValueError(f"{place} of {path.name} is not an object with `file_name` and `caption`.")
+        if _field(entry, FILE_KEYS) is not None:
+            yield entry
+            continue
+        # Either a wrapped list of rows, or captions by file name.
+        values = [row for value in entry.values() if isinstance(value, list) for row in value]
+        if rows := [row for row in values if isinstance(row, dict) and _field(row, FILE_KEYS) is not None]:
+            yield from rows
+        elif "caption" in path.stem.lower() or any(name.lower().endswith(VIDEO_SUFFIXES) for name in entry):
+            yield from ({"file_name": name, "caption": _one_line(text)} for name, text in entry.items())
         else:
             raise ValueError(f"{place} of {path.name} has no `file_name`.")
 
 
-def _csv_rows(path: Path) -> Iterator[tuple[str, str]]:
+def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
     """The delimiter is the one under which some row names both columns; a title may stand above that row."""
     text = read_text(path)
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-        for _, header in zip(range(10), rows, strict=False):
+        for header in islice(rows, 10):
             places = {name: place for place, name in enumerate(header)}
             name, caption = _field(places, FILE_KEYS), _field(places, TEXT_KEYS)
             if name is None or caption is None:
@@ -130,7 +147,7 @@ def _csv_rows(path: Path) -> Iterator[tuple[str, str]]:
             for row in rows:
                 if caption == len(header) - 1:  # A caption typed without quotes may hold the delimiter.
                     row[caption:] = [f"{delimiter} ".join(cell for cell in row[caption:] if cell)]
-                if len(row) > max(name, caption) and row != header:
-                    yield row[name], _one_line(row[caption])
+                if len(row) > name and row != header:
+                    yield dict(zip(header, row, strict=False))
             return
     raise ValueError(f"{path.name} needs a header row with the columns `file_name` and `caption`.")

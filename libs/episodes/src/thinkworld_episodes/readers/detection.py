@@ -40,6 +40,15 @@ class Survey:
             elif os.path.isdir(found):  # noqa: PTH112
                 (self.lerobot if _is_lerobot(found) else self.zarr).append(Path(found))
 
+    def notes(self) -> list[str]:
+        """A folder is read in one format, and nothing in it is left out without a word."""
+        if (self.lerobot or self.zarr) and (self.hdf5 or (self.lerobot and (self.zarr or self.has_videos))):
+            kind = "LeRobot datasets" if self.lerobot else "Zarr groups"
+            return [
+                f"only the {kind} in {self.path} are read: give its other recordings as sources of their own"
+            ]
+        return []
+
     def parts(self, config: SourceConfig) -> list[SourceConfig]:
         """A collection's members: its LeRobot datasets, or the bodies of an EgoVerse folder."""
         if self.lerobot:

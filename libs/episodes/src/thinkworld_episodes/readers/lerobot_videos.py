@@ -68,6 +68,8 @@ class VideoFinder:
                 raise Unusable("no place in the video", f"meta/episodes has no videos/{key} columns for it")
             fps = rate or fps
             start, first = row / fps, 0
+        if 0 < rate < 0.9 * fps:
+            raise Unusable("too few frames a second", f"{path} has {rate:.3g} for {fps:g} rows")
         if start + (first + len(frames) - 0.5) / fps > extent.seconds:
             have = max(0, round((extent.seconds - start) * fps) - first)
             raise Unusable("short video", f"{path} has {have} of {len(frames)} frames")

@@ -1,0 +1,106 @@
+"""Paths, hub ids, collections, the index's cache, and what importing costs."""
+
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from thinkworld_episodes import SourceConfig, contact_sheet, inspect_source, open_source, open_sources
+
+
+def test_a_robot_needs_only_numpy_and_pydantic():
+    heavy = {"av", "pyarrow", "h5py", "zarr", "scipy", "PIL", "torch", "huggingface_hub", "filelock", "tqdm"}
+    code = f"import sys, thinkworld_episodes; print(*{heavy} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+def test_the_index_is_kept_outside_and_rebuilt_only_after_a_change(make, tmp_path, cache, monkeypatch):
+    root = make.lerobot(tmp_path / "set", "v2.1")
+    files = sorted(root.rglob("*"))
+    before = open_source(root)
+    assert (sorted(root.rglob("*")), cache in before.index.folder.parents) == (files, True)
+    with monkeypatch.context() as patch:
+        patch.delattr("thinkworld_episodes.readers.lerobot.LeRobotReader.scan")
+        make.check_lerobot(open_source(root))
+    make.video(root / "videos/chunk-000/observation.images.top/episode_000002.mp4", range(500, 520))
+    after = open_source(root).sample(2, 0)
+    assert make.number(after.observation.images["top"]) == 500
+    assert after.current_id != before.sample(2, 0).current_id
+
+
+def test_a_collection_gives_its_usable_members_and_shares_its_weight(make, tmp_path):
+    for name, lengths in {"a": [20], "deep/b": [80], "c": [20]}.items():
+        make.lerobot(tmp_path / name, lengths=lengths, cameras=["top"])
+    shutil.rmtree(tmp_path / "c/data")
+    make.video(tmp_path / "phone.mp4", range(20))
+    sources = open_sources([SourceConfig(path=tmp_path, weight=3)])
+    assert {source.name: source.config.weight for source in sources} == pytest.approx({"a": 1, "b": 2})
+    assert "other recordings" in sources[0].problems[0]
+    assert "skipped from its collection" in sources[0].problems[1]
+    report = inspect_source(tmp_path)
+    assert (report.episodes, report.frames, report.usable_episodes, len(report.members)) == (3, 120, 2, 3)
+    with pytest.raises(ValueError, match="3 LeRobot datasets"):
+        open_source(tmp_path)
+
+
+@pytest.fixture
+def hub(make, tmp_path, monkeypatch):
+    """A hub with one dataset. Its files are links to blobs, as in the real cache."""
+    remote, snapshot = make.lerobot(tmp_path / "remote"), tmp_path / "snapshot"
+    state = SimpleNamespace(size=10, asked=None)
+
+    def download(name, *, repo_type, revision, allow_patterns=None, dry_run=False):
+        state.asked = name, repo_type, revision
+        if dry_run:
+            return [SimpleNamespace(file_size=state.size, will_download=True)]
+        for path in (remote / "meta" if allow_patterns else remote).rglob("*.*"):
+            if path.is_file() and not (link := snapshot / path.relative_to(remote)).exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(path)
+        return str(snapshot)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
+    return state
+
+
+def test_a_hub_id(make, hub, tmp_path):
+    source = open_source("lab/cups@v3.0")
+    assert (source.name, hub.asked) == ("lab/cups", ("lab/cups", "dataset", "v3.0"))
+    make.check_lerobot(source)
+    make.lerobot(tmp_path / "lerobot/lab/cups", lengths=[12])
+    assert open_source("lab/cups").episodes == 1
+
+
+def test_inspecting_a_large_hub_dataset_fetches_only_its_metadata(hub, tmp_path):
+    hub.size = 8e11
+    report = inspect_source("lab/cups")
+    assert (report.episodes, report.frames, report.cameras) == (3, 75, ["top", "wrist"])
+    assert report.problems[0].startswith("800.0 GB of lab/cups are not on this machine")
+    assert not (tmp_path / "snapshot/videos").exists()
+
+
+def test_paths_that_hold_nothing(tmp_path):
+    with pytest.raises(FileNotFoundError, match="does not exist"):
+        open_source(tmp_path / "typo")
+    with pytest.raises(FileNotFoundError, match="not a local path, and the hub did not give it"):
+        open_source("data/typo")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    with pytest.raises(ValueError, match="holds nothing to train on"):
+        open_source(tmp_path)
+
+
+def test_the_contact_sheet_shows_the_sample(make, tmp_path):
+    columns = {"observation.state": [0] * 4, "action": [0] * 4}
+    columns["observation.pose"] = np.c_[np.arange(75) / 100, np.tile([0, 0, 0, 0, 0, 1], (75, 1))]
+    root = make.lerobot(tmp_path / "set", cameras=["main"], columns=columns, robot_type="metaworld")
+    with Image.open(contact_sheet(open_source(root), tmp_path / "new/sheet.png")) as sheet:
+        areas = {colour: area for area, colour in sheet.getcolors(10**6)}
+    assert areas[0x1F, 0x6F, 0xD0] > 300, "the wrist's path"
+    assert sum(area for colour, area in areas.items() if 36 <= min(colour) <= max(colour) <= 44) > 20_000, (
+        "the bars"
+    )
