@@ -21,4 +21,7 @@ def transforms(kind: Kind, steps: int) -> tuple[np.ndarray, np.ndarray]:
     judged = np.tri(steps) if kind == "wrist" else np.eye(steps)
     orthonormal, triangle = np.linalg.qr(judged @ cosines)
     orthonormal *= np.sign(np.diag(triangle))
-    return orthonormal.T @ judged / np.sqrt(steps), np.linalg.solve(judged, orthonormal) * np.sqrt(steps)
+    analysis = orthonormal.T @ judged / np.sqrt(steps)
+    synthesis = np.linalg.solve(judged, orthonormal) * np.sqrt(steps)
+    # BLAS multiplies small column-major matrices a fifth sooner.
+    return np.asfortranarray(analysis), np.asfortranarray(synthesis)

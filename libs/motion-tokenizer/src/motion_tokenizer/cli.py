@@ -94,9 +94,7 @@ def _measure(tokenizer: MotionTokenizer, path: Path, source: list[Windows]) -> d
             try:
                 ids = tokenizer.encode(batch)
             except ValueError as error:
-                raise ValueError(
-                    f"{path}{f', counting from window {first}' if first else ''}: {error}"
-                ) from None
+                raise ValueError(f"{path}, counting from window {first}: {error}") from None
             tokens += sum(map(len, ids))
             decoded = tokenizer.decode(ids, steps=batch.shape[1], channels=batch.shape[2])
             if is_wrist:

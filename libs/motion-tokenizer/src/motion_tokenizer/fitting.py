@@ -46,8 +46,14 @@ def _budget(samples: list[Sample], tolerance: Any, rotation: Any, kind: Kind | N
     except (TypeError, ValueError):
         raise ValueError(f"tolerances are {tolerance!r} and {rotation!r}; give numbers") from None
     if kind is None:
-        wrist_shaped = all(sample.windows.shape[2] in WRIST_CHANNELS for sample in samples)
-        kind = "wrist" if rotation is not None or (wrist_shaped and isinstance(limit, float)) else "values"
+        widths = {sample.windows.shape[2] for sample in samples}
+        wrist_widths = widths.intersection(WRIST_CHANNELS)
+        if wrist_widths and wrist_widths != widths:
+            raise ValueError(
+                f"windows have {sorted(widths)} channels, so only some can be wrist deltas; "
+                "pass kind='values' (--values), or leave the others out"
+            )
+        kind = "wrist" if rotation is not None or (wrist_widths and isinstance(limit, float)) else "values"
     if kind == "wrist" and rotation is None and isinstance(limit, float):
         rotation = limit * RADIANS_PER_METRE
     budget = ErrorBudget(kind, limit, rotation)

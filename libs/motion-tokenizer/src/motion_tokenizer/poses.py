@@ -53,7 +53,7 @@ def wrist_deltas(poses: ArrayLike, frame: ArrayLike | None = None) -> np.ndarray
     # Two equal quaternions can leave a product of 1e-17; a wrist that does not turn gives exact zeros.
     deltas.reshape(-1, 6)[sine < 1e-15, 3:] = 0
     if frame is not None:
-        deltas = deltas.reshape(*batch, steps * hands * 2, 3) @ _rotation(frame).mT
+        deltas = deltas.reshape(*batch, steps * hands * 2, 3) @ _rotation(frame, batch).mT
     return deltas.reshape(*batch, steps, 6 * hands)
 
 
@@ -64,7 +64,7 @@ def _direction(vector: ArrayLike, name: str) -> np.ndarray:
     return vector / np.sqrt(vector @ vector)
 
 
-def _rotation(frame: ArrayLike) -> np.ndarray:
+def _rotation(frame: ArrayLike, batch: list[int]) -> np.ndarray:
     frame = np.asarray(frame, dtype=np.float64)
     if (
         frame.shape[-2:] != (3, 3)
@@ -72,4 +72,6 @@ def _rotation(frame: ArrayLike) -> np.ndarray:
         or (np.linalg.det(frame) < 0).any()
     ):
         raise ValueError("frame is not a [3, 3] rotation matrix; build it with actor_frame(forward, up)")
+    if frame.shape[:-2] not in ((), tuple(batch)):
+        raise ValueError(f"frame has shape {frame.shape}; give one [3, 3] matrix, or one per window")
     return frame

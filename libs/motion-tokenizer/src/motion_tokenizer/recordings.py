@@ -72,6 +72,10 @@ def _cut(
             f"{name} is {array.dtype} of shape {array.shape}; keep only numbers shaped "
             "[n, steps, channels], [frames, channels] or [frames, hands, 7]"
         )
+    if not np.isfinite(array).all():
+        raise ValueError(
+            f"{name} holds NaN or infinity in row {np.argwhere(~np.isfinite(array))[0, 0]}; drop it"
+        )
     is_poses = array.shape[1:] in ((1, 7), (2, 7))
     if array.ndim == 3 and not is_poses:
         yield Windows(array, array.shape[1] / fps if fps else seconds)
