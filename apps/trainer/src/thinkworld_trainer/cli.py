@@ -74,13 +74,22 @@ def train(
     ] = None,
     out: Out = None,
     overrides: Overrides = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print sizes, tokens and memory. Fetches no weights, trains nothing."),
+    ] = False,
 ) -> None:
     """Train a recipe."""
-    from thinkworld_trainer.loop import Stopped
+    from thinkworld_trainer.faults import Stopped
     from thinkworld_trainer.recipe import load_recipe
     from thinkworld_trainer.train import train as run
 
-    loaded = load_recipe(recipe, data or (), overrides or ())
+    loaded = load_recipe(recipe, data or (), overrides or (), needs_init=not dry_run)
+    if dry_run:
+        from thinkworld_trainer.dry_run import dry_run as describe
+
+        print(*describe(loaded), sep="\n")
+        return
     out = out or Path("runs", Path(recipe).stem)
     try:
         results = run(loaded, out)
@@ -124,6 +133,18 @@ def report(run_dir: Annotated[Path, typer.Argument(help="The --out folder of a f
     from thinkworld_trainer.run_folder import RunFolder
 
     print(write_report(RunFolder(run_dir)))
+
+
+@app.command()
+def push(
+    checkpoint: Annotated[Path, typer.Argument(help="A checkpoint's folder or a run folder.")],
+    repo_id: Annotated[str, typer.Argument(help="The hub id, as owner/name.")],
+    public: Annotated[bool, typer.Option("--public", help="Let anyone download it.")] = False,
+) -> None:
+    """Upload a checkpoint to the Hugging Face hub, with a model card."""
+    from thinkworld_policy.hub import push_to_hub
+
+    print(push_to_hub(checkpoint, repo_id, private=not public))
 
 
 def _print_scores(scores: dict) -> None:

@@ -10,6 +10,8 @@ from future_imagination import DinoTarget, TargetConfig
 from thinkworld_policy.batch import Frame
 from thinkworld_trainer.machine import Machine
 
+_AT_ONCE = 4
+
 
 class Features:
     """Loads the encoder when it is first needed, and keeps what it encodes until the cache is full."""
@@ -28,10 +30,20 @@ class Features:
         """FP32 `[frames, patches, features]`."""
         maps = {i: self._cache[frame.id] for i, frame in enumerate(frames) if frame.id in self._cache}
         if missing := [i for i in range(len(frames)) if i not in maps]:
-            encoded = self.encoder([frames[i].pixels for i in missing]).to(self._dtype)
+            encode = self._encode_evenly if self._caches(frames) else self.encoder
+            encoded = encode([frames[i].pixels for i in missing]).to(self._dtype)
             for i, features in zip(missing, encoded, strict=True):
                 maps[i] = features
                 if frames[i].id is not None and self._room >= features.nbytes:
-                    self._cache[frames[i].id] = features
+                    self._cache[frames[i].id] = features.clone()  # A view would keep its whole batch.
                     self._room -= features.nbytes
         return torch.stack([maps[i] for i in range(len(frames))]).float()
+
+    def _caches(self, frames: Sequence[Frame]) -> bool:
+        return self._machine.config.feature_cache_mb > 0 and any(frame.id is not None for frame in frames)
+
+    def _encode_evenly(self, pictures: list[Tensor]) -> Tensor:
+        """Kernels round by the batch's size, which must not depend on what is cached: a resumed run has nothing."""
+        padded = pictures + pictures[-1:] * (-len(pictures) % _AT_ONCE)
+        batches = [self.encoder(padded[i : i + _AT_ONCE]) for i in range(0, len(padded), _AT_ONCE)]
+        return torch.cat(batches)[: len(pictures)]

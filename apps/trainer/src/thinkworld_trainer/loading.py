@@ -1,13 +1,14 @@
 """The batches of each step. They depend on the seed and the step alone, so any step can be resumed."""
 
 import signal
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, field
 
 from torch.utils.data import DataLoader, Dataset
 
 from thinkworld_episodes import Mixture
 from thinkworld_policy import AugmentationConfig, Batch, Example, Processor, TooLongError, collate
+from thinkworld_trainer.faults import STOP_SIGNALS
 from thinkworld_trainer.machine import Machine
 
 _ATTEMPTS = 50
@@ -44,29 +45,23 @@ class Steps(Dataset[StepData | Exception]):
     action_width: int
     machine: Machine
 
-    def __post_init__(self) -> None:
-        for stream in self.streams:
-            if stream.batch % self.machine.ranks:
-                raise ValueError(
-                    f"A batch of {stream.batch} does not divide among {self.machine.ranks} ranks: change either."
-                )
-
     def __getitem__(self, step: int) -> StepData | Exception:
         data, size = StepData(), self.machine.config.micro_batch
+        rank, ranks = self.machine.rank, self.machine.ranks
         try:
             for stream in self.streams:
                 if step in stream.steps:
-                    share = stream.batch // self.machine.ranks
-                    first = step * stream.batch + self.machine.rank * share
-                    examples = [self._example(stream, index, data) for index in range(first, first + share)]
+                    first, stop = (step * stream.batch + stream.batch * r // ranks for r in (rank, rank + 1))
+                    examples = [self.example(stream, index, data) for index in range(first, stop)]
                     data.batches[stream.name] = [
-                        collate(examples[i : i + size], self.action_width) for i in range(0, share, size)
+                        collate(examples[i : i + size], self.action_width)
+                        for i in range(0, stop - first, size)
                     ]
         except (ValueError, OSError) as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
         return data
 
-    def load(self, steps: range, workers: int = 0) -> Iterator[StepData]:
+    def load(self, steps: range, workers: int = 0) -> Generator[StepData, None, None]:
         loader = DataLoader(
             self,
             batch_size=None,
@@ -80,7 +75,7 @@ class Steps(Dataset[StepData | Exception]):
                 raise data
             yield data
 
-    def _example(self, stream: Stream, index: int, data: StepData) -> Example:
+    def example(self, stream: Stream, index: int, data: StepData) -> Example:
         for attempt in range(_ATTEMPTS):
             # Replacements come from far beyond any step of the run.
             place = index + (attempt and ((index * _ATTEMPTS + attempt) * 7919 + 2**40))
@@ -101,5 +96,5 @@ def _as_is(data: object) -> object:
 
 def _ignore_stop(worker: int) -> None:
     """Ctrl-C and schedulers signal the workers too, and the main process needs them until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,25 +1,23 @@
 """The one training loop. It knows nothing of any stage's objective."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import closing
+from itertools import chain, islice, repeat
+from threading import Event
 
 import torch
 
 from thinkworld_policy import ThinkWorld
-from thinkworld_trainer.engine import Engine, OptimizerConfig
+from thinkworld_trainer.engine import Engine, OptimizerConfig, Parts
+from thinkworld_trainer.faults import Stopped
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import StepData, Steps
 from thinkworld_trainer.monitor import Monitor
 from thinkworld_trainer.snapshots import Snapshots
-from thinkworld_trainer.stages.base import Stage
-
-
-class Stopped(Exception):
-    """A signal asked the run to stop, and it has saved."""
+from thinkworld_trainer.stages.base import Share, Stage
+from thinkworld_trainer.zero import ZeroEngine, uses_zero
 
 
 def run_stage(
@@ -29,7 +27,9 @@ def run_stage(
     optimizer: OptimizerConfig,
     snapshots: Snapshots,
     monitor: Monitor,
+    stop: Event,
 ) -> None:
+    """Once `stop` is set on any rank, it ends the step, saves and raises `Stopped`."""
     config, machine = stage.config, stage.machine
     engine = begin(stage, model, optimizer)
     start = snapshots.restore(engine)
@@ -38,22 +38,22 @@ def run_stage(
     held_out = Steps(stage.streams("validation"), model.processor, width, machine)
 
     saved = tick = time.monotonic()
-    with _stop_requests() as stop, monitor.stage(stage.name, start, config.steps) as log:
-        for step, data in enumerate(training.load(range(start, config.steps), machine.workers), start + 1):
+    loader = closing(training.load(range(start, config.steps), machine.workers))
+    with monitor.stage(stage.name, start, config.steps) as log, loader as batches:
+        for step, data in enumerate(batches, start + 1):
             metrics = take_step(stage, model, features, data, engine, config.rate(step - 1))
-            if not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["gradient_norm"])):
-                raise ValueError(
-                    f"The loss or its gradient is not finite at {stage.name} step {step}; what was saved before"
-                    " is intact. Lower the learning rate, or look for broken data with `thinkworld inspect`."
-                )
+            _require_finite(metrics, stage, step)
             if step % config.validate_every == 0 or step == config.steps:
-                metrics |= _validate(stage, model, features, held_out)
+                metrics |= _require_finite(_validate(stage, model, features, held_out), stage, step)
             now = time.monotonic()
             log(step, metrics | {"seconds": now - tick})
             tick = now
 
             due = now - saved > 60 * machine.config.save_minutes
             stopping, due = map(any, zip(*machine.gather((stop.is_set(), due)), strict=True))
+            if stopping or due or step == config.steps:
+                largest = torch.nn.utils.get_total_norm(engine.parameters, math.inf)
+                _require_finite({"largest weight": largest.item()}, stage, step)
             if stopping or (due and step < config.steps):
                 snapshots.save(engine, step)
                 saved = time.monotonic()
@@ -61,6 +61,7 @@ def run_stage(
                 raise Stopped(
                     f"Stopped and saved at {stage.name} step {step}. Run the same command to go on."
                 )
+    engine.close()
     stage.end(model)
 
 
@@ -73,20 +74,29 @@ def begin(stage: Stage, model: ThinkWorld, optimizer: OptimizerConfig) -> Engine
     if machine.config.compile:
         model.backbone.compile(dynamic=True)
     model.backbone.checkpointing = model.expert.checkpointing = machine.config.activation_checkpointing
+    kind = ZeroEngine if uses_zero(optimizer, machine) else Engine
+    return kind(model, unfreeze(stage, model), optimizer, machine)
+
+
+def unfreeze(stage: Stage, model: ThinkWorld) -> Parts:
     parts = stage.begin(model)
     model.requires_grad_(False)
     for parameters, _ in parts:
         for parameter in parameters:
             parameter.requires_grad_(True)
-    return Engine(model, parts, optimizer, machine.bf16)
+    return parts
 
 
 def take_step(
     stage: Stage, model: ThinkWorld, features: Features, data: StepData, engine: Engine, rate: float
 ) -> dict[str, float]:
-    count = sum(map(len, data.batches.values()))
-    parts: list[dict] = [{"dropped": data.dropped}]
-    for done, (loss, metrics) in enumerate(stage.shares(model, features, data), start=1):
+    # ZeRO-2 exchanges every micro-batch's gradients, so a rank with fewer of them makes up with empty ones.
+    count = max(stage.machine.gather(sum(map(len, data.batches.values()))))
+    shares = chain(
+        stage.shares(model, features, data), repeat(Share(torch.zeros((), device=model.device), {}))
+    )
+    parts: list[dict] = [{"loss": 0, "dropped": data.dropped}]
+    for done, (loss, metrics) in enumerate(islice(shares, count), start=1):
         engine.backward(loss, last=done == count)
         parts.append({name: value.detach() for name, value in {"loss": loss, **metrics}.items()})
     norm = engine.step(rate)
@@ -109,14 +119,11 @@ def _combine(parts: Iterable[dict]) -> dict[str, float]:
     return {name: max(values) if name.endswith("_gap") else sum(values) for name, values in columns.items()}
 
 
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turns Ctrl-C and SIGTERM into a flag, so that the step ends and is saved."""
-    stop = threading.Event()
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _require_finite(metrics: dict[str, float], stage: Stage, step: int) -> dict[str, float]:
+    for name, value in metrics.items():
+        if not math.isfinite(value):
+            raise ValueError(
+                f"The {name.replace('_', ' ')} is not finite at {stage.name} step {step}; what was saved before is"
+                " intact. Look for broken data with `thinkworld inspect`, or lower the learning rate in a new --out."
+            )
+    return metrics

@@ -1,11 +1,12 @@
 """Where a run executes: its device, its precision and its fellow ranks."""
 
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 
 class MachineConfig(Settings):
-    """How a recipe is carried out. These may change when a run is resumed."""
+    """How a recipe is carried out. All but `precision` may change when a run is resumed."""
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -44,6 +45,8 @@ class Machine:
     device: torch.device
     rank: int = 0
     ranks: int = 1
+    began_in_bf16: bool | None = None
+    """What `auto` precision meant when the run began, which holds on whatever hardware it goes on."""
 
     @property
     def is_main(self) -> bool:
@@ -65,7 +68,7 @@ class Machine:
     def bf16(self) -> bool:
         if self.config.precision != "auto":
             return self.config.precision == "bf16"
-        return has_bf16(self.device)
+        return has_bf16(self.device) if self.began_in_bf16 is None else self.began_in_bf16
 
     def bf16_for(self, model: ThinkWorld) -> bool:
         """A CPU builds new BF16 kernels for each length of batch, which a narrow model never earns back."""
@@ -80,6 +83,17 @@ class Machine:
         distributed.all_gather_object(values, value)
         return values
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Ends when all ranks have. A refusal on one is raised on all, so that none is left waiting."""
+        try:
+            yield
+        except (ValueError, OSError) as error:
+            self.gather(OSError(*error.args) if isinstance(error, OSError) else ValueError(str(error)))
+            raise
+        for refusal in filter(None, self.gather(cast(Exception | None, None))):
+            raise refusal
+
 
 @contextmanager
 def open_machine(config: MachineConfig) -> Iterator[Machine]:
@@ -89,13 +103,44 @@ def open_machine(config: MachineConfig) -> Iterator[Machine]:
     device = torch.device("cpu")
     if config.device != "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        if device.index >= (count := torch.cuda.device_count()):
+            raise ValueError(
+                f"There are more ranks than GPUs here: start torchrun with --nproc-per-node={count}."
+            )
         torch.cuda.set_device(device)
+    _allow_open_files()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Machine(config, device)
+        with _without_deepspeed():
+            yield Machine(config, device)
         return
-    # The others wait while the main rank indexes the data, which takes long for a large corpus.
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=4))
-    try:
-        yield Machine(config, device, distributed.get_rank(), distributed.get_world_size())
-    finally:
+    cuda, joining = device.type == "cuda", not distributed.is_initialized()
+    if joining:
+        # The others wait while the main rank indexes the data, which takes long for a large corpus.
+        distributed.init_process_group(
+            "nccl" if cuda else "gloo", timeout=timedelta(hours=4), device_id=device if cuda else None
+        )
+    yield Machine(config, device, distributed.get_rank(), distributed.get_world_size())
+    if joining:  # Not after an error: NCCL would wait for ranks that are waiting for this one.
         distributed.destroy_process_group()
+
+
+@contextmanager
+def _without_deepspeed() -> Iterator[None]:
+    """transformers imports an installed DeepSpeed to save any model, which one process has no use for."""
+    if "deepspeed" in sys.modules:
+        yield
+        return
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["deepspeed"]
+
+
+def _allow_open_files() -> None:
+    """Every tensor that a loader worker has prepared holds a file open, and the usual limit is 1,024."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

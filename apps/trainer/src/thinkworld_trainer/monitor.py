@@ -1,12 +1,15 @@
 """Where each step's metrics go: `metrics.jsonl`, TensorBoard, Weights & Biases and the progress bar."""
 
 import json
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.progress import progress_bar
@@ -30,30 +33,65 @@ class Monitor:
         if not self.machine.is_main:
             yield lambda step, metrics: None
             return
-        kept = [line for line in self.run.read_metrics() if line["stage"] != name or line["step"] <= start]
-        write_whole(self.run.metrics, "".join(json.dumps(line) + "\n" for line in kept).encode())
         with ExitStack() as stack:
-            file = stack.enter_context(self.run.metrics.open("a", buffering=1))
-            board = stack.enter_context(
-                SummaryWriter(self.run.path / "tensorboard" / name, purge_step=start + 1)
-            )
+            sinks = [self._lines(name, start), self._tensorboard(name, start)]
+            if self.machine.config.wandb_project:
+                sinks.append(self._wandb(name))
+            logs = [stack.enter_context(sink) for sink in sinks]
             advance = stack.enter_context(progress_bar(name, steps, start))
-            remote = None
-            if project := self.machine.config.wandb_project:
-                import wandb
-
-                group = self.run.path.resolve().name
-                remote = stack.enter_context(
-                    wandb.init(project=project, group=group, name=name, dir=self.run.path)
-                )
 
             def log(step: int, metrics: dict[str, float]) -> None:
-                file.write(json.dumps({"stage": name, "step": step, **metrics}) + "\n")
-                for key, value in metrics.items():
-                    board.add_scalar(key, value, step)
-                if remote is not None:
-                    remote.log(metrics, step=step)
+                for write in logs:
+                    write(step, metrics)
                 shown = "reward" if "reward" in metrics else "loss"
                 advance(f"{shown} {metrics[shown]:.3f}")
 
             yield log
+
+    @contextmanager
+    def _lines(self, name: str, start: int) -> Iterator[Log]:
+        kept = [line for line in self.run.read_metrics() if line["stage"] != name or line["step"] <= start]
+        write_whole(self.run.metrics, "".join(json.dumps(line) + "\n" for line in kept).encode())
+        with self.run.metrics.open("a", buffering=1) as file:
+            yield lambda step, metrics: print(json.dumps({"stage": name, "step": step, **metrics}), file=file)
+
+    @contextmanager
+    def _tensorboard(self, name: str, start: int) -> Iterator[Log]:
+        # `SummaryWriter` writes from a thread, which a kill leaves behind and a full disk ends with a traceback.
+        folder = self.run.path / "tensorboard" / name
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / f"events.out.tfevents.{time.time_ns()}").open("wb", buffering=0) as file:
+            records = RecordWriter(file)
+
+            def write(**fields: object) -> None:
+                records.write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+            write(file_version="brain.Event:2")
+            write(step=start + 1, session_log=SessionLog(status=SessionLog.START))
+            yield lambda step, metrics: write(
+                step=step, summary={"value": [{"tag": k, "simple_value": v} for k, v in metrics.items()]}
+            )
+
+    @contextmanager
+    def _wandb(self, name: str) -> Iterator[Log]:
+        """One run for each stage, which a resumed stage continues."""
+        import wandb
+
+        if not (self.run.path / "wandb.json").exists():
+            self.run.write("wandb", {"id": uuid.uuid4().hex[:12]})
+        try:
+            remote = wandb.init(
+                project=self.machine.config.wandb_project,
+                group=self.run.path.resolve().name,
+                name=name,
+                id=f"{self.run.read('wandb')['id']}-{name}",
+                resume="allow",
+                config=self.run.read("recipe"),
+                dir=self.run.path,
+            )
+        except wandb.Error as error:
+            raise OSError(
+                f"Weights & Biases did not start ({error}): run `wandb login`, or set WANDB_MODE=offline."
+            ) from error
+        with remote:
+            yield lambda step, metrics: remote.log(metrics, step=step, commit=True)

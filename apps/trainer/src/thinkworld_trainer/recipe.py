@@ -2,9 +2,10 @@
 
 import difflib
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, ValidationError, model_validator
 
@@ -45,26 +46,80 @@ class Recipe(Settings):
             raise ValueError("this recipe adapts a trained model: name it with --set init=CHECKPOINT")
         if "history_frames" in self.data.mixture.model_fields_set:
             raise ValueError("the model decides the history: set model.prompt.history_frames instead")
+        if self.optimizer.muon and self.machine.zero_stage == 2:
+            raise ValueError(
+                "Muon runs without ZeRO: leave out machine.zero_stage, or set optimizer.muon=false"
+            )
         return self
 
 
-def load_recipe(name: str, data: Sequence[str] = (), overrides: Sequence[str] = ()) -> Recipe:
-    """A shipped name or a TOML file, with `data` in place of its sources and each `KEY=VALUE` applied."""
-    fields = _read(name, Path(), depth=0)
-    if data:
-        fields = _merge(fields, {"data": {"sources": [{"path": path} for path in data]}})
-    for override in overrides:
-        change = _parse_override(override)
-        fields = _merge(fields, change)
-        if fields.get("init") and (fixed := {"model", "tokenizer"} & change.keys()):
-            raise ValueError(f"{min(fixed)} comes from the init checkpoint: leave out --set {override}.")
+class _Layer(NamedTuple):
+    """A file's or the command line's settings. Later layers win."""
+
+    fields: dict[str, Any]
+    by_user: bool
+
+
+def load_recipe(
+    name: str, data: Sequence[str] = (), overrides: Sequence[str] = (), *, needs_init: bool = True
+) -> Recipe:
+    """A shipped name or a TOML file, with `data` in place of its sources and each `KEY=VALUE` applied.
+
+    Without `needs_init`, a recipe that adapts a checkpoint and names none stands on its `model` instead.
+    """
+    layers = _read(name, Path(), depth=0)
+    sources = [{"data": {"sources": [{"path": path} for path in data]}}] if data else []
+    changes = [*sources, *map(_parse_override, overrides)]
+    fields: dict[str, Any] = reduce(_merge, [*(layer.fields for layer in layers), *changes], {})
+    if fields.get("init") == "" and not needs_init:
+        fields["init"] = None
     try:
-        return Recipe.model_validate(fields)
+        recipe = Recipe.model_validate(fields)
     except ValidationError as error:
         raise ValueError(f"Recipe {name}: {'; '.join(map(_explain, error.errors()))}.") from error
+    for key, reason in _ignored(recipe, [*layers, _Layer(reduce(_merge, changes, {}), by_user=True)]):
+        raise ValueError(f"Recipe {name}: {key} has no effect, because {reason}: change one of the two.")
+    return recipe
 
 
-def _read(name: str, beside: Path, depth: int) -> dict[str, Any]:
+def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
+    """The user's settings that another one overrules. Those of a shipped recipe are only defaults."""
+    keys = [list(_keys(layer.fields)) for layer in layers]
+
+    def given(tables: tuple[str, ...], switch: str, since: int = 0) -> list[str]:
+        own = [key for place in range(since, len(keys)) if layers[place].by_user for key in keys[place]]
+        return [key for key in own if key.startswith(tables) and not key.startswith(switch)]
+
+    replaced: dict[str, tuple[object, tuple[str, ...]]] = {
+        "init": (recipe.init, ("model.", "tokenizer.")),
+        "tokenizer.pretrained": (recipe.tokenizer.pretrained, ("tokenizer.",)),
+        "model.target.random_init": (recipe.model.target.random_init, ("model.target.model",)),
+    }
+    for switch, (value, tables) in replaced.items():
+        yield from ((key, f"{switch} takes its place") for key in given(tables, switch) if value)
+
+    pictures = set(AugmentationConfig.model_fields) - {"state_dropout", "wrist_dropout"}
+    off: dict[str, tuple[str, ...]] = {
+        f"{name}.steps": (f"{name}.",) for name, part in recipe if getattr(part, "steps", None) == 0
+    }
+    if not recipe.augmentation.images:
+        off["augmentation.images"] = tuple(f"augmentation.{name}" for name in pictures)
+    for switch, tables in off.items():
+        # Whoever turns something off means its earlier settings to lapse. A later one is a mistake.
+        last = max((place for place, its in enumerate(keys) if switch in its), default=-1)
+        value = "0" if switch.endswith("steps") else "false"
+        yield from ((key, f"{switch} is {value}") for key in given(tables, switch, since=last + 1))
+
+
+def _keys(fields: dict[str, Any], depth: int = 3) -> Iterator[str]:
+    for key, value in fields.items():
+        if isinstance(value, dict) and depth > 1:
+            yield from (f"{key}.{inner}" for inner in _keys(value, depth - 1))
+        else:
+            yield key
+
+
+def _read(name: str, beside: Path, depth: int) -> list[_Layer]:
     shipped = sorted(path.stem for path in SHIPPED.glob("*.toml"))
     path = SHIPPED / f"{name}.toml" if name in shipped else beside / Path(name).expanduser()
     if not path.is_file():
@@ -79,18 +134,18 @@ def _read(name: str, beside: Path, depth: int) -> dict[str, Any]:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid UTF-8 TOML ({error}): correct it.") from error
-    if fields.get("init") and (fixed := {"model", "tokenizer"} & fields.keys()):
-        raise ValueError(f"{path}: [{min(fixed)}] comes from the init checkpoint, so leave it out.")
     base = fields.pop("extends", None)
-    return fields if base is None else _merge(_read(str(base), path.parent, depth + 1), fields)
+    below = [] if base is None else _read(str(base), path.parent, depth + 1)
+    return [*below, _Layer(fields, by_user=name not in shipped)]
 
 
-def _merge(base: Any, change: Any) -> Any:
-    if isinstance(base, dict) and isinstance(change, dict):
-        return base | {key: _merge(base.get(key), value) for key, value in change.items()}
-    if isinstance(base, list) and isinstance(change, dict) and set(change) <= set(map(str, range(len(base)))):
-        return [_merge(item, change[str(i)]) if str(i) in change else item for i, item in enumerate(base)]
-    return change
+def _merge(base: Any, change: Any, depth: int = 0) -> Any:
+    if not isinstance(change, dict) or depth > _MAX_DEPTH:
+        return None if isinstance(change, str) and change.lower() == "none" else change  # TOML has no null.
+    if isinstance(base, list) and set(change) <= set(map(str, range(len(base)))):
+        return [_merge(item, change.get(str(i), item), depth + 1) for i, item in enumerate(base)]
+    table = base if isinstance(base, dict) else {}
+    return table | {key: _merge(table.get(key), value, depth + 1) for key, value in change.items()}
 
 
 def _parse_override(override: str) -> dict[str, Any]:

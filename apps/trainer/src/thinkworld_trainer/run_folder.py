@@ -1,10 +1,12 @@
 """A run's folder: what it holds, and who may write to it."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -58,14 +60,26 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         """Without the unfinished last line that a crash may have left."""
         lines = self.metrics.read_bytes().split(b"\n")[:-1] if self.metrics.exists() else []
-        return [json.loads(line) for line in lines]
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise ValueError(f"{self.metrics} is damaged ({error}): delete the broken line.") from error
+
+    def pinned(self, name: str) -> dict[str, Any] | None:
+        """What `pin` recorded, once work has been done that depends on it."""
+        work = [self.checkpoint, self.snapshots, self.path / "stages"]
+        if name == "recipe":
+            work.append(self.demonstrations)
+        started = any(path.exists() for path in work) or (
+            self.metrics.exists() and self.metrics.stat().st_size
+        )
+        return self.read(name) if started and (self.path / f"{name}.json").exists() else None
 
     def pin(self, name: str, fields: Mapping[str, Any]) -> None:
         """Records something that the result depends on, and refuses a change once work has been done."""
-        started = self.metrics.exists() or (name == "recipe" and self.demonstrations.exists())
-        if not (started and (self.path / f"{name}.json").exists()):
+        if (before := self.pinned(name)) is None:
             self.write(name, fields)
-        elif changes := _differences(self.read(name), {"version": VERSION, **json.loads(json.dumps(fields))}):
+        elif changes := _differences(before, {"version": VERSION, **json.loads(json.dumps(fields))}):
             raise ValueError(
                 f"{self.path} holds a run with a different {name} ({'; '.join(changes[:3])}):"
                 " use another --out, or delete that folder to start again."
@@ -74,19 +88,24 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Holds the folder for this process. The operating system lets go of it when the process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        names = {path.name for path in self.path.iterdir() if not path.name.startswith(".")}
+        names = {path.name for path in self.path.glob("*")}
         if "recipe.json" not in names and names & _WRITTEN:
             raise FileExistsError(
                 f"{self.path} is not a run, yet holds {min(names & _WRITTEN)}: use another --out."
             )
         lock = FileLock(self.path / ".lock")
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=self.path).close()  # An old lock opens even in a read-only folder.
             lock.acquire(blocking=False)
         except Timeout:
             raise OSError(
                 f"Another process is using {self.path}: wait for it, or use another --out."
             ) from None
+        except OSError as error:
+            raise OSError(
+                f"Cannot write to {self.path} ({error.strerror}): use an --out that you can write to."
+            ) from error
         try:
             yield
         finally:
@@ -95,7 +114,8 @@ class RunFolder:
 
 _WRITTEN = {
     *("checkpoint", "demonstrations", "snapshots", "stages", "tensorboard", "videos"),
-    *("data.json", "futures.png", "metrics.jsonl", "report.html", "results.json"),
+    *("data.json", "init.json", "machine.json", "wandb.json"),
+    *("futures.png", "metrics.jsonl", "report.html", "results.json"),
 }
 
 
@@ -103,7 +123,10 @@ def write_whole(path: Path, content: bytes) -> None:
     """A reader finds the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
     partial.replace(path)
 
 

@@ -1,7 +1,9 @@
 """A whole run: data, model, stages, evaluation, report. Finished parts are skipped, so it resumes."""
 
+import hashlib
 import shutil
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from thinkworld_episodes import open_sources, training_statistics
 from thinkworld_policy import ThinkWorld, build_model, load_model, save_model
 from thinkworld_policy.checkpoint import load_manifest, locate
 from thinkworld_trainer.data import Data
+from thinkworld_trainer.faults import Stopped, explained_shortages, stop_requests
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loop import run_stage
 from thinkworld_trainer.machine import Machine, open_machine
@@ -24,6 +27,7 @@ from thinkworld_trainer.snapshots import Snapshots
 from thinkworld_trainer.stages.base import Stage
 from thinkworld_trainer.stages.rl import Rl
 from thinkworld_trainer.stages.supervised import ActionSft, PostTrain, VlmSft
+from thinkworld_trainer.zero import uses_zero
 
 STAGES: tuple[type[Stage], ...] = (VlmSft, ActionSft, Rl, PostTrain)
 
@@ -33,21 +37,26 @@ def train(recipe: Recipe, out: Path) -> dict[str, Any] | None:
     if not recipe.data.sources and recipe.simulation is None:
         raise ValueError("The recipe names no data: pass --data PATH, or list [[data.sources]] in it.")
     run = RunFolder(out.expanduser())
-    with open_machine(recipe.machine) as machine, run.claim() if machine.is_main else nullcontext():
+    with ExitStack() as stack:
+        stack.enter_context(explained_shortages(run.path, recipe.machine))
+        machine = stack.enter_context(open_machine(recipe.machine))
         console.quiet = not machine.is_main
-        prompt = load_manifest(locate(recipe.init)).prompt if recipe.init else recipe.model.prompt
-        if machine.is_main:
-            run.pin("recipe", recipe.model_dump(mode="json", exclude={"machine"}))
+        uses_zero(recipe.optimizer, machine)  # Refuses at once if DeepSpeed is missing.
         # The main rank goes first, and the others find its recordings, indexes and statistics ready.
+        with machine.together():
+            start = load_manifest(locate(recipe.init)) if recipe.init else recipe.model
+            if machine.is_main:
+                stack.enter_context(run.claim())
+                _pin(recipe, run, machine)
+                data = open_data(recipe, run, machine, start.prompt.history_frames)
+        machine = replace(machine, began_in_bf16=run.read("machine")["bf16"])
         if not machine.is_main:
-            machine.gather(None)
-        data = open_data(recipe, run, machine, prompt.history_frames)
-        if machine.is_main:
-            machine.gather(None)
+            data = open_data(recipe, run, machine, start.prompt.history_frames)
 
-        stages = plan(recipe, data, machine)
-        features = _train_stages(recipe, stages, data, run, machine)
-        return conclude(recipe, data, run, machine, features) if machine.is_main else None
+        features = Features(start.target, machine)
+        _train_stages(recipe, plan(recipe, data, machine), data, features, run, machine)
+        results = conclude(recipe, data, run, machine, features) if machine.is_main else None
+    return results
 
 
 def open_data(recipe: Recipe, run: RunFolder, machine: Machine, history_frames: int) -> Data:
@@ -67,20 +76,29 @@ def open_data(recipe: Recipe, run: RunFolder, machine: Machine, history_frames: 
     return data
 
 
+def stages_with_steps(recipe: Recipe, data: Data, machine: Machine) -> list[Stage]:
+    return [
+        kind(config, data, recipe.augmentation, machine, recipe.seed + offset)
+        for offset, kind in zip((0, 1, 3, 4), STAGES, strict=True)  # The paper's seeds: 42, 43 then 44, 45.
+        if (config := getattr(recipe, kind.name)).steps
+    ]
+
+
 def plan(recipe: Recipe, data: Data, machine: Machine) -> list[Stage]:
     """The stages that have steps to take and data to take them on."""
     stages: list[Stage] = []
     thinks = bool(recipe.init) and load_manifest(locate(str(recipe.init))).thinks
-    for offset, kind in zip((0, 1, 3, 4), STAGES, strict=True):  # The paper's seeds are 42, 43 and 45.
-        stage = kind(getattr(recipe, kind.name), data, recipe.augmentation, machine, recipe.seed + offset)
-        if stage.config.steps == 0:
-            continue
+    for stage in stages_with_steps(recipe, data, machine):
         if not stage.streams("train"):
             console.print(f"Skipping {stage.name}: no source has the targets that it learns from.")
-        elif kind is Rl and not thinks:
+        elif isinstance(stage, Rl) and not thinks:
             console.print("Skipping rl: without wrist poses in VLM SFT the model writes no CoD to reinforce.")
+        elif stage.config.batch < machine.ranks:
+            raise ValueError(
+                f"{stage.name}.batch is {stage.config.batch}, too few for {machine.ranks} ranks: change either."
+            )
         else:
-            thinks |= kind is VlmSft and data.offers("wrists")
+            thinks |= isinstance(stage, VlmSft) and data.offers("wrists")
             stages.append(stage)
     if not stages:
         raise ValueError("There is nothing to train: give a stage some steps, and data that it can use.")
@@ -103,21 +121,53 @@ def initial_model(recipe: Recipe, data: Data) -> ThinkWorld:
     return model
 
 
+def _pin(recipe: Recipe, run: RunFolder, machine: Machine) -> None:
+    """Refuses to go on with anything that would change the result."""
+    unused = {"model", "tokenizer"} if recipe.init else set()
+    run.pin("recipe", recipe.model_dump(mode="json", exclude={"machine", *unused}))
+    if recipe.init:
+        # A snapshot holds only what its stage trains, and the rest is read from here again.
+        folder = locate(recipe.init)
+        files = sorted(folder.glob("*/*.safetensors"))
+        run.pin("init", {path.relative_to(folder).as_posix(): _fingerprint(path) for path in files})
+    before = run.pinned("machine")
+    run.pin(
+        "machine", {"precision": machine.config.precision, "bf16": before["bf16"] if before else machine.bf16}
+    )
+
+
+def _fingerprint(path: Path) -> str:
+    """Of 256 stretches spread over the file, since other training changes nearly every weight."""
+    digest, size = hashlib.blake2b(digest_size=6), path.stat().st_size
+    with path.open("rb") as file:
+        for part in range(256):
+            file.seek(size * part // 256)
+            digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
 def _train_stages(
-    recipe: Recipe, stages: list[Stage], data: Data, run: RunFolder, machine: Machine
-) -> Features:
+    recipe: Recipe, stages: list[Stage], data: Data, features: Features, run: RunFolder, machine: Machine
+) -> None:
     folders = [*(run.after(stage.name) for stage in stages[:-1]), run.checkpoint]
     done = max((count for count, folder in enumerate(folders, start=1) if folder.exists()), default=0)
-    model = load_model(folders[done - 1]) if done else initial_model(recipe, data)
-    features, monitor = Features(model.manifest.target, machine), Monitor(run, machine)
-    for stage in stages[done:]:
-        stage.check(model)
-    for stage, folder in zip(stages[done:], folders[done:], strict=True):
-        run_stage(
-            stage, model, features, recipe.optimizer, Snapshots(run.snapshots / stage.name, machine), monitor
-        )
-        if machine.is_main:
-            save_model(model, folder)
-            shutil.rmtree(run.snapshots, ignore_errors=True)
-        machine.gather(None)
-    return features
+    if stages[done:]:
+        with machine.together():
+            monitor = Monitor(run, machine)
+            if any(stage.imagines for stage in stages[done:]):
+                _ = features.encoder  # A gated or missing one is refused now, not after the stages before.
+            model = load_model(folders[done - 1]) if done else initial_model(recipe, data)
+            for stage in stages[done:]:
+                stage.check(model)
+    with stop_requests() as stop:
+        for stage, folder in zip(stages[done:], folders[done:], strict=True):
+            snapshots = Snapshots(run.snapshots / stage.name, machine)
+            run_stage(stage, model, features, recipe.optimizer, snapshots, monitor, stop)
+            with machine.together():
+                if machine.is_main:
+                    save_model(model, folder)
+                    shutil.rmtree(run.snapshots, ignore_errors=True)
+            if any(machine.gather(stop.is_set())):
+                raise Stopped(f"Stopped and saved after {stage.name}. Run the same command to go on.")
+    if machine.is_main:
+        shutil.rmtree(run.snapshots, ignore_errors=True)  # A crash may have come just after the last save.

@@ -73,7 +73,16 @@ class Stage(ABC, Generic[Config]):
 
     @abstractmethod
     def shares(self, model: ThinkWorld, features: Features, data: StepData) -> Iterator[Share]:
-        """One share for each micro-batch, computed only when asked for, so that one graph is alive at a time."""
+        """One share for each micro-batch, computed only when asked for, so that one graph is alive at a time.
+
+        Ranks may have different numbers of them, so all that they tell each other comes before the first.
+        """
+
+    @property
+    def imagines(self) -> bool:
+        """Whether it needs the DINO target."""
+        streams = [stream for stream in self.streams("train") if "future" in stream.targets]
+        return any("future" in source.targets for stream in streams for source in stream.mixture.sources)
 
     def check(self, model: ThinkWorld) -> None:
         """Refuses, before any stage has run, what this one could not train."""

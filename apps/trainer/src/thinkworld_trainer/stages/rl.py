@@ -97,6 +97,8 @@ class Rl(Stage[RlConfig]):
         ]
         rewards = torch.cat([rollout.rewards for rollout in rollouts])
         standardised = advantages(rewards, self._gather).split([len(batch) for batch in batches])
+        replays = data.batches.get("replay", [])
+        (tokens,) = self.total(sum(int(batch.turns.supervised.sum()) for batch in replays))
         zero = rewards.new_zeros(())
         for prompts, rollout, advantage in zip(seen, rollouts, standardised, strict=True):
             loss, metrics = rollout_loss(policy, prompts, rollout, advantage, config.grpo)
@@ -106,8 +108,6 @@ class Rl(Stage[RlConfig]):
             }
             yield Share(rl_loss(weight * loss, zero, config.grpo), weighted)
 
-        replays = data.batches.get("replay", [])
-        (tokens,) = self.total(sum(int(batch.turns.supervised.sum()) for batch in replays))
         for batch in replays:
             batch = to_device(batch, model.device)
             replay = -model.respond(model.read(batch.prompts), batch.turns).log_probs.sum() / tokens

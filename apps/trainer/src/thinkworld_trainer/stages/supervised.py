@@ -86,10 +86,8 @@ class Supervised(Stage[Config]):
 
     def _stream(self, mixture: Mixture, split: Split, targets: set[str], **options: Any) -> list[Stream]:
         augmentation = self.augmentation if split == "train" else None
-        options = {"steps": range(2**32)} | options
-        stream = Stream(
-            mixture, self.config.batch, seed=self.seed, targets=targets, augmentation=augmentation, **options
-        )
+        options = {"steps": range(2**32), "seed": self.seed} | options
+        stream = Stream(mixture, self.config.batch, targets=targets, augmentation=augmentation, **options)
         return [stream] if mixture else []
 
 
@@ -138,14 +136,16 @@ class ActionSft(Acting[ActionSftConfig]):
     name = "action_sft"
 
     def streams(self, split: Split) -> list[Stream]:
-        def phase(steps: range, **changes: object) -> list[Stream]:
-            if self.config.max_fps:
-                changes["max_fps"] = self.config.max_fps
-            mixture = self.data.mixture({"actions"}, self.seed, split, load_future=False, **changes)
-            return self._stream(mixture, split, {"actions"}, steps=steps)
+        max_fps = min(filter(None, (self.config.max_fps, self.data.config.max_fps)), default=None)
+
+        def phase(steps: range, seed: int, **changes: object) -> list[Stream]:
+            mixture = self.data.mixture(
+                {"actions"}, seed, split, load_future=False, max_fps=max_fps, **changes
+            )
+            return self._stream(mixture, split, {"actions"}, steps=steps, seed=seed)
 
         switch = round(self.config.current_view * self.config.steps) if split == "train" else 0
-        return phase(range(switch), history_frames=0) + phase(range(switch, 2**32))
+        return phase(range(switch), self.seed, history_frames=0) + phase(range(switch, 2**32), self.seed + 1)
 
     def begin(self, model: ThinkWorld) -> Parts:
         return [(list(model.expert.parameters()), self.config.learning_rate)]
