@@ -1,0 +1,127 @@
+"""Pushing a checkpoint to the Hugging Face hub, with a model card."""
+
+import re
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
+from safetensors import SafetensorError, safe_open
+
+from thinkworld_policy.checkpoint import MANIFEST, load_manifest, locate
+from thinkworld_policy.model import Manifest
+
+_NETWORKS = ("backbone", "expert", "future_head")
+# Whatever else lies in the folder, such as notes or credentials, stays on this machine.
+_OURS = re.compile(
+    rf"{re.escape(MANIFEST)}|tokenizer\.json|({'|'.join(_NETWORKS)}|motion_tokenizer)/[^./][^/]*\.(json|safetensors)"
+)
+_CARD = "README.md"
+
+
+def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> str:
+    """Uploads a checkpoint or run folder in one commit, and returns the repository's URL.
+
+    The card is the checkpoint's own `README.md` if it has one, and otherwise `model_card`.
+    """
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id, re.ASCII):
+        raise ValueError(f"{repo_id!r} is not a hub id: write it as owner/name.")
+    folder = locate(Path(checkpoint).expanduser().absolute())
+    manifest, files = load_manifest(folder), _files(folder)
+    card = (
+        (folder / _CARD).read_bytes()
+        if (folder / _CARD).is_file()
+        else model_card(manifest, repo_id).encode()
+    )
+    api = HfApi()
+    try:
+        url = api.create_repo(repo_id, private=private, exist_ok=True)
+        info = api.model_info(repo_id)
+    except Exception as error:
+        raise _refused(repo_id, error) from error
+
+    there = {file.rfilename for file in info.siblings or ()}
+    # `create_repo` leaves an existing repository's visibility as it is.
+    if bool(info.private) != private:
+        now, remedy = ("private", "leave out --public") if info.private else ("public", "add --public")
+        raise ValueError(f"{repo_id} exists and is {now}: {remedy}, or change that in its settings.")
+    if MANIFEST not in there and there - {".gitattributes", _CARD}:
+        raise ValueError(
+            f"{repo_id} holds something other than a ThinkWorld checkpoint: choose another name."
+        )
+    changes: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationAdd(_CARD, card)]
+    changes += [CommitOperationAdd(name, folder / name) for name in files]
+    # An earlier checkpoint's weights, sharded differently, would be loaded in place of these.
+    changes += [CommitOperationDelete(name) for name in sorted(there - set(files)) if _OURS.fullmatch(name)]
+    try:
+        api.create_commit(repo_id, changes, commit_message="Upload the checkpoint", parent_commit=info.sha)
+    except Exception as error:
+        raise _refused(repo_id, error) from error
+    return str(url)
+
+
+def model_card(manifest: Manifest, repo_id: str) -> str:
+    """What a robot must match to use the checkpoint. It names no licence, which is the owner's to choose."""
+    header = ModelCardData(library_name="thinkworld", pipeline_tag="robotics", tags=["robotics", "vla"])
+    backbone = "pretrained weights" if manifest.pretrained else "random weights"
+    lines = [
+        f"---\n{header.to_yaml()}\n---\n",
+        f"# {_text(repo_id.split('/')[1])}\n",
+        f"A ThinkWorld vision-language-action model. Its backbone was trained from {backbone}.\n",
+    ]
+    if manifest.acts_for:
+        choice = "" if len(manifest.acts_for) == 1 else ', embodiment="NAME"'
+        lines += [
+            "```python\nfrom thinkworld_policy import Observation, Policy\n",
+            f'policy = Policy.from_pretrained("{repo_id}"{choice})\npolicy.reset()',
+            "actions = policy.infer(Observation(images=pictures, instruction=text, state=state))\n```\n",
+            f"`thinkworld-serve {repo_id}` serves it over openpi's protocol.\n",
+        ]
+    else:
+        lines.append("Its action expert is untrained: post-train it on robot data before deploying it.\n")
+    for name in manifest.acts_for:
+        body = manifest.embodiments[name]
+        rows = {
+            "Setup": body.setup,
+            "Control": body.control or "not stated",
+            "Cameras": ", ".join(body.cameras),
+            "Optional wrist cameras": ", ".join(body.wrist_cameras),
+            "State": ", ".join(body.state_names),
+            "Actions": ", ".join(body.action_names),
+            "Chunk": f"{body.steps} steps at {body.fps:g} Hz",
+            "History": f"up to {manifest.prompt.history_frames} main views at {body.history_rate:g} Hz",
+        }
+        lines.append(f"## {_text(name)}\n\n| | |\n|---|---|")
+        lines += [f"| {label} | {_text(value) or 'none'} |" for label, value in rows.items()]
+        lines.append("")
+    lines.append(
+        "## Limits\n\nThe model expects the cameras, units and control mode of its training data."
+        " It enforces no joint, speed or force limit. This card reports no evaluation.\n"
+    )
+    return "\n".join(lines)
+
+
+def _files(folder: Path) -> list[str]:
+    found = (path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")])
+    names = sorted(filter(_OURS.fullmatch, found))
+    needed = ["tokenizer.json", "motion_tokenizer/*.json"]
+    needed += [f"{network}/{file}" for network in _NETWORKS for file in ("config.json", "*.safetensors")]
+    if missing := [pattern for pattern in needed if not any(folder.glob(pattern))]:
+        raise ValueError(f"The checkpoint {folder} has no {', '.join(missing)}: copy it again.")
+    for name in (name for name in names if name.endswith(".safetensors")):
+        try:
+            with safe_open(folder / name, "numpy"):
+                pass
+        except SafetensorError as error:
+            raise ValueError(f"{folder / name} is damaged ({error}): copy it again.") from error
+    return names
+
+
+def _text(value: str) -> str:
+    """Names come from datasets, and must not become Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>|&#~$!:@])", r"\\\1", " ".join(value.split()))
+
+
+def _refused(repo_id: str, error: Exception) -> OSError:
+    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+    return OSError(
+        f"Cannot push to {repo_id} ({cause}): check the network, and `hf auth login` with a token that may write."
+    )

@@ -1,0 +1,141 @@
+"""From a client's keys and channel orders to a checkpoint's, and back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinkworld_episodes import Embodiment, Observation
+from thinkworld_policy.checks import checked, checked_actions
+from thinkworld_policy.serving.cameras import assign, short
+from thinkworld_policy.serving.config import ServerConfig
+
+_INSTRUCTION_KEYS = ("instruction", "prompt", "task_description")
+_STATE_KEYS = ("state", "states")
+_DROID_KEYS = ("joint_position", "gripper_position")
+_OWN_KEYS = ("time", "history", "reset", "remaining", "committed")
+
+
+class Layout:
+    def __init__(self, embodiment: Embodiment, config: ServerConfig) -> None:
+        if unknown := sorted(set(config.cameras.values()) - {"", *embodiment.cameras}):
+            raise ValueError(f"{embodiment.name} has no camera {unknown}: use {list(embodiment.cameras)}.")
+        states = _order(config.state_order, embodiment.state_names, "state")
+        actions = _order(config.action_order, embodiment.action_names, "action")
+        self.embodiment = embodiment.model_copy(update={"state_names": states, "action_names": actions})
+        """As clients see it, with its channels in their order."""
+        self._trained, self._config = embodiment, config
+        self._cameras = {short(key): camera for key, camera in config.cameras.items()}
+        self._state_keys = tuple(map(short, config.state_keys))
+        self._states_in = np.argsort(_positions(states, embodiment.state_names))
+        self._actions_out = _positions(actions, embodiment.action_names)
+
+    def observation(self, request: Mapping[Any, Any]) -> Observation:
+        """Checked, and in the checkpoint's names and order."""
+        pictures, fields = self._split(request)
+        if not self._trained.state_names:
+            state = None
+        else:
+            state = self._state(fields)
+            self._check_arm_order(pictures, state)
+        instruction = _only(fields, _INSTRUCTION_KEYS, self._config.prompt)
+        if instruction is None:
+            raise ValueError("The request has no instruction: send `prompt`, or serve with --prompt.")
+        history = fields.get("history", [])
+        if not isinstance(history, list) and np.ndim(history) != 4:
+            raise ValueError("`history` must be a list of earlier main views, oldest first.")
+        observation = Observation(
+            images=assign(pictures, self._trained, self._cameras),
+            instruction=instruction.decode() if isinstance(instruction, bytes) else instruction,
+            state=state,
+            history=tuple(history),
+            time=fields.get("time"),
+        )
+        observation = checked(observation, self._trained)
+        if observation.state is None or isinstance(state, Mapping):
+            return observation
+        return replace(observation, state=observation.state[self._states_in])
+
+    def unread(self, request: Mapping[Any, Any]) -> list[str]:
+        """Keys other than pictures that mean nothing here."""
+        known = {*_INSTRUCTION_KEYS, *_OWN_KEYS, *(self._state_keys or _STATE_KEYS + _DROID_KEYS)}
+        return [key for key in self._split(request)[1] if key not in known]
+
+    def actions_out(self, actions: NDArray[np.float32]) -> NDArray[np.float32]:
+        return actions[..., self._actions_out]
+
+    def actions_in(self, actions: Any) -> NDArray[np.float32]:
+        return checked_actions(actions, self.embodiment)[:, np.argsort(self._actions_out)]
+
+    def _split(self, request: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        pictures, fields = {}, {}
+        for key, value in request.items():
+            name = short(str(key))
+            if name == "images" and isinstance(value, Mapping):
+                pictures |= {f"images/{camera}": picture for camera, picture in value.items()}
+            elif name in self._cameras or name in self._trained.cameras or _is_picture(name, value):
+                pictures[str(key)] = value
+            elif name in fields:
+                raise ValueError(f"The request gives {name!r} under two keys: send it once.")
+            elif value is not None:
+                fields[name] = value
+        return pictures, fields
+
+    def _state(self, fields: Mapping[str, Any]) -> Any:
+        keys = self._state_keys
+        if not keys:
+            state = _only(fields, _STATE_KEYS, None)
+            if state is not None or not all(key in fields for key in _DROID_KEYS):
+                return state
+            self._check_droid()
+            keys = _DROID_KEYS
+        if missing := [key for key in keys if key not in fields]:
+            raise ValueError(f"The request has no {missing}, which --state-keys names: send them.")
+        return np.concatenate([np.atleast_1d(fields[key]) for key in keys])
+
+    def _check_droid(self) -> None:
+        body, names = self.embodiment, self.embodiment.state_names
+        # Eight numbers could as well be a pose and a gripper.
+        if not (all("joint" in name for name in names[:-1]) and "gripper" in names[-1]):
+            raise ValueError(
+                f"The request has joint and gripper positions, but the state of {body.name} is"
+                f" {list(names)}: send those as `state`, or name the keys that hold them with --state-keys."
+            )
+        # Joint positions executed as velocities would drive the arm at full speed.
+        if not all(word in (body.control or "") for word in ("joint", "velocit")):
+            raise ValueError(
+                f"openpi's DROID script executes joint velocities, but {body.name} has {body.control} control:"
+                f" set the robot to that, then serve with --state-keys {','.join(_DROID_KEYS)}."
+            )
+
+    def _check_arm_order(self, pictures: Mapping[str, Any], state: Any) -> None:
+        by_position = not isinstance(state, Mapping) and not self._config.state_order
+        aloha = any(short(key) == "cam_high" for key in pictures) and "cam_high" not in self._trained.cameras
+        if aloha and by_position and "right" in self._trained.state_names[0]:
+            raise ValueError(
+                f"ALOHA clients put the left arm first, but {self._trained.name} begins with"
+                f" {self._trained.state_names[0]!r}: serve with --state-order and --action-order."
+            )
+
+
+def _is_picture(name: str, value: Any) -> bool:
+    return name != "history" and ("image" in name or (isinstance(value, np.ndarray) and value.ndim >= 3))
+
+
+def _only(fields: Mapping[str, Any], keys: Sequence[str], default: Any) -> Any:
+    found = [key for key in keys if key in fields]
+    if len(found) > 1:
+        raise ValueError(f"The request has both {' and '.join(found)}: send one of them.")
+    return fields[found[0]] if found else default
+
+
+def _order(given: tuple[str, ...], trained: tuple[str, ...], kind: str) -> tuple[str, ...]:
+    if given and (sorted(given) != sorted(trained) or len(set(given)) < len(given)):
+        raise ValueError(f"The {kind} order is {list(given)}: name each of {list(trained)} once.")
+    return given or trained
+
+
+def _positions(names: tuple[str, ...], trained: tuple[str, ...]) -> list[int]:
+    return list(range(len(names))) if names == trained else [trained.index(name) for name in names]

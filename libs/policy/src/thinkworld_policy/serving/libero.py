@@ -1,0 +1,35 @@
+"""Where vla-eval's LIBERO benchmarks differ from LIBERO's datasets."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinkworld_episodes import Embodiment
+
+_POSE = ("x", "y", "z", "rx", "ry", "rz")
+
+
+def is_libero(embodiment: Embodiment) -> bool:
+    return embodiment.state_names == (*_POSE, "left_finger", "right_finger") and embodiment.action_names in (
+        (*_POSE, "gripper"),
+        (*_POSE, "gripper_open"),
+    )
+
+
+def dataset_state(state: NDArray[np.floating]) -> NDArray[np.floating]:
+    """The same pose, with the rotation vector on the datasets' side of a half turn.
+
+    The hand points down, half a turn about x. The datasets let rx pass through +pi. vla-eval's LIBERO-Pro has
+    no setting for that, and jumps to -pi.
+    """
+    state = state.copy()
+    if state[3] < 0:
+        state[3:6] *= 1 - 2 * np.pi / np.linalg.norm(state[3:6])
+    return state
+
+
+def simulator_actions(actions: NDArray[np.float32], embodiment: Embodiment) -> NDArray[np.float32]:
+    """The simulator's gripper is -1 open and +1 closed."""
+    actions = actions.copy()
+    if embodiment.action_names[-1] == "gripper_open":
+        actions[:, -1] = 1 - 2 * actions[:, -1]
+    return actions
