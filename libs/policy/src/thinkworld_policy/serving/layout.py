@@ -70,7 +70,8 @@ class Layout:
         return checked_actions(actions, self.embodiment)[:, np.argsort(self._actions_out)]
 
     def _split(self, request: Mapping[Any, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        pictures, fields = {}, {}
+        pictures: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
         for key, value in request.items():
             name = short(str(key))
             if name == "images" and isinstance(value, Mapping):

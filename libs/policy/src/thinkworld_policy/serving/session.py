@@ -27,6 +27,12 @@ class Session:
         self._sends_resets = self._introduced = False
         self._reset()
 
+    def _reset(self) -> None:
+        self._policy.reset()
+        self._first: Observation | None = None
+        self._last: Observation | None = None
+        self._calls = 0
+
     def answer(self, request: Mapping[Any, Any], idle: float) -> dict[str, Any]:
         """`idle` is the seconds between our last reply and this request."""
         if "reset" in request:
@@ -61,12 +67,6 @@ class Session:
         self._first = self._first or self._last
         self._calls += 1
         return {"actions": self._layout.actions_out(actions)}
-
-    def _reset(self) -> None:
-        self._policy.reset()
-        self._first: Observation | None = None
-        self._last: Observation | None = None
-        self._calls = 0
 
     def _forget(self, reason: str) -> None:
         if self._calls and self._config.idle_reset:
