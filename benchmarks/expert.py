@@ -63,6 +63,7 @@ def peer_model(peer: ModuleType, expert: ActionExpert) -> nn.Module:
         num_layers=ours.blocks,
         num_heads=ours.heads,
         mlp_ratio=ours.mlp_width / ours.width,
+        ffn_multiple_of=1,
         timestep_embed_dim=ours.time_features,
     )
     model = peer.MolmoAct2Model.__new__(peer.MolmoAct2Model)

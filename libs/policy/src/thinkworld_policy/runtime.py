@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from action_expert import continuation
+from action_expert.packing import pack_linears
 from thinkworld_episodes import Embodiment, Image, Observation
 from thinkworld_policy.actor import Actor
 from thinkworld_policy.checkpoint import load_manifest, load_model, locate
@@ -74,9 +75,8 @@ class Policy:
         large = sum(path.stat().st_size for path in folder.glob("backbone/*.safetensors")) > _LARGE_BYTES
         bf16 = large and has_bf16(where) if precision == "auto" else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
-        model = load_model(folder, future_head=False, dtype=dtype).requires_grad_(False)
-        model.expert.for_inference().to(dtype)
-        return cls(model.to(where), embodiment, seed=seed, graphs=not eager, compiled=large)
+        model = for_inference(load_model(folder, future_head=False, dtype=dtype), where, dtype)
+        return cls(model, embodiment, seed=seed, graphs=not eager, compiled=large)
 
     @property
     def path(self) -> str:
@@ -180,6 +180,16 @@ class Policy:
     def _new_episode(self) -> _Episode:
         history = History(self.embodiment, self.model.manifest.prompt.history_frames)
         return _Episode(history, np.random.default_rng(self.seed))
+
+
+def for_inference(model: ThinkWorld, device: torch.device, dtype: torch.dtype) -> ThinkWorld:
+    """Frees what only training needs and lays the rest out for speed, in place."""
+    model.expert.for_inference()
+    model.requires_grad_(False).to(device, dtype)
+    for part in (model.backbone.language, *model.backbone.vision) if device.type == "cpu" else ():
+        for module in list(part.modules()):
+            pack_linears(module, rows=1024)
+    return model
 
 
 def _choose(manifest: Manifest, name: str | None) -> Embodiment:
