@@ -70,6 +70,10 @@ def begin(stage: Stage, model: ThinkWorld, optimizer: OptimizerConfig) -> Engine
     machine = stage.machine
     torch.manual_seed(stage.seed)
     model.to(machine.device).eval()  # No part has dropout, and a step must depend on its data alone.
+    for weight in model.parameters():
+        # Weights mapped from a file lie at odd addresses, where kernels round otherwise than in an unbroken run.
+        if weight.data_ptr() % 64:
+            weight.data = weight.data.clone()
     model.bf16 = machine.bf16_for(model)
     if machine.config.compile:
         model.backbone.compile(dynamic=True)

@@ -88,14 +88,14 @@ class RunFolder:
     @contextmanager
     def claim(self) -> Iterator[None]:
         """Holds the folder for this process. The operating system lets go of it when the process dies."""
-        names = {path.name for path in self.path.glob("*")}
-        if "recipe.json" not in names and names & _WRITTEN:
-            raise FileExistsError(
-                f"{self.path} is not a run, yet holds {min(names & _WRITTEN)}: use another --out."
-            )
         lock = FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            names = {path.name for path in self.path.iterdir()}
+            if "recipe.json" not in names and names & _WRITTEN:
+                raise ValueError(
+                    f"{self.path} is not a run, yet holds {min(names & _WRITTEN)}: use another --out."
+                )
             TemporaryFile(dir=self.path).close()  # An old lock opens even in a read-only folder.
             lock.acquire(blocking=False)
         except Timeout:

@@ -61,7 +61,7 @@ class ZeroEngine(Engine):
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # DeepSpeed averages over the ranks, and the shares are parts of a sum.
-        loss = (loss * self.machine.ranks).requires_grad_()
+        loss = loss.requires_grad_() * self.machine.ranks
         if self.machine.config.zero_stage == 2:
             gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
             loss = _InOrder.apply(list(gradients), *self.parameters)

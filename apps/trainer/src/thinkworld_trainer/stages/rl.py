@@ -53,7 +53,10 @@ class CodPolicy:
         well_formed = thoughts.mask.new_tensor(
             [[cod is not None for cod in group] for group in thoughts.cods]
         )
-        return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, thoughts.imagined)
+        # Equal CoDs must score the same, or their rows' rounding errors would be standardised into a signal.
+        first = (thoughts.tokens[:, :, None] == thoughts.tokens[:, None]).all(-1).byte().argmax(-1)
+        imagined = thoughts.imagined.take_along_dim(first[..., None, None], dim=1)
+        return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined)
 
     def log_probs(self, prompts: Seen, candidates: Candidates, /) -> Tensor:
         context = self.model.read(prompts.batch.prompts, prompts.features)

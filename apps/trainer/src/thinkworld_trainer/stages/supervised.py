@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -156,10 +157,12 @@ class PostTrain(Acting[PostTrainConfig]):
     name = "post_train"
     _adapted: Any = None
 
-    @property
+    @cached_property
     def has_video(self) -> bool:
-        """Whether some source has no actions, and so takes the future loss."""
-        return any("future" in s.targets and "actions" not in s.targets for s in self.data.sources)
+        """Whether some source that is drawn from has no actions, and so takes the future loss."""
+        return any(
+            "actions" not in source.targets for source in self.data.mixture({"future"}, self.seed).sources
+        )
 
     def streams(self, split: Split) -> list[Stream]:
         if not self.data.offers("actions"):
