@@ -66,7 +66,7 @@ def test_the_workbench_is_like_the_papers_backbone_and_has_learnt(bench):
     model = load_model(bench.trained)
     assert model.manifest.pretrained and model.manifest.thinks and model.manifest.acts_for == ("metaworld",)
     assert model.backbone.vlm.lm_head.weight is model.backbone.language.embed_tokens.weight
-    losses = [line["loss"] for line in bench.metrics(bench.trained.parent) if line["stage"] == "vlm_sft"]
+    losses = [line["token_loss"] for line in bench.metrics(bench.trained.parent) if "token_loss" in line]
     assert sum(losses[-5:]) < 0.7 * sum(losses[:5])
 
 
