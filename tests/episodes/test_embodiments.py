@@ -181,6 +181,7 @@ WRIST = f'[[wrists]]\npose = "{STATE}"\nlength_unit = "m"\n'
         (WRIST + "rotation = 'quaternion_xyzw'", "has 7 channels"),
         (WRIST.replace("[[wrists]]", "[wrists]"), r"write \[\[wrists\]\]"),
         ("setup = my arm", "not valid TOML"),
+        ("", "is empty"),
         ("version = 2", "update thinkworld-episodes"),
         ("extends = 'arm.toml'", "must be a preset"),
         ("extends = 'yam'", "observation.state of 14"),
@@ -218,4 +219,4 @@ def test_poses_from_a_urdf(described, tmp_path):
 )
 def test_a_setting_that_would_do_nothing_is_refused(described, setting):
     with pytest.raises(ValueError, match=f"`{next(iter(setting))}`"):
-        described("", **setting)
+        described("hands = 1", **setting)

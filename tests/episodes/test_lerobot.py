@@ -122,6 +122,13 @@ def test_renamed_template_fields_in_v2(make, v2):
     make.check_lerobot(open_source(v2))
 
 
+def test_v2_files_that_were_renumbered_without_their_rows(make, v2):
+    make.edit_table(
+        v2 / "data/chunk-000/episode_000002.parquet", {"episode_index": lambda rows: [0] * len(rows)}
+    )
+    make.check_lerobot(open_source(v2))
+
+
 def test_v2_chunks(make, v2):
     make.edit_info(v2, chunks_size=2)
     for path in list(v2.rglob("episode_000002.*")):

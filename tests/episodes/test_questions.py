@@ -24,6 +24,7 @@ LAYOUTS = {
     "after.json": "\ufeff" + json.dumps([llava(f"{QUESTION}\n<image>", image=["images\\7.png"])]),
     "lines.jsonl": "\r\n" + json.dumps(llava()) + "\r\n\r\n",
     "lines.json": json.dumps(llava()) + "\n" + json.dumps(llava()),
+    "list.jsonl": json.dumps([llava()], indent=2),
     "wrapped.json": json.dumps({"info": "x", "data": [llava()]}),
     "sharegpt.json": json.dumps([chat(f"<image>{QUESTION}", images=["7.png"])]),
     "parts.jsonl": json.dumps(
@@ -137,3 +138,10 @@ def test_a_file_that_is_not_json_is_refused(folder, text, cause):
     (folder / "qa.json").write_text(text)
     with pytest.raises(ValueError, match=cause):
         open_source(folder / "qa.json")
+    with pytest.raises(ValueError, match=cause):
+        open_source(folder)
+
+
+def test_a_lost_question_is_skipped_but_a_bare_picture_is_not(make, folder):
+    path = make.jsonl(folder / "qa.jsonl", [llava(None), llava(""), llava("<image>")])
+    assert list(inspect_source(path).skipped) == ["qa.jsonl line 1", "qa.jsonl line 2"]

@@ -1,5 +1,6 @@
 """Finding and reading a user's files."""
 
+import codecs
 import json
 import os
 from collections import deque
@@ -69,7 +70,9 @@ def parse_json(text: str, where: object) -> Any:
 
 def json_records(path: Path) -> Iterator[tuple[str, Any]]:
     """Each place and entry of a JSON list or of JSON lines. A broken line gives its `ValueError`."""
-    if path.suffix.lower() == ".json":
+    with path.open("rb") as file:
+        is_list = file.read(64).lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith(b"[")
+    if is_list or path.suffix.lower() == ".json":
         text = read_text(path)
         try:
             content = parse_json(text, path)

@@ -102,15 +102,13 @@ def _camera(name: str, present: Sequence[str]) -> str:
 
 def _cameras(profile: Profile, present: Sequence[str]) -> list[str]:
     colour = [camera for camera in present if not NOT_COLOUR.search(camera)]
-    if not profile.cameras:
+    named, patterns = [_camera(name, present) for name in profile.cameras], profile.optional_cameras
+    if not named:
         if not colour:
             raise ValueError("it has no colour camera")
-        main = min(
-            colour, key=lambda camera: (bool(WRIST_WORDS.search(camera)), not MAIN_WORDS.search(camera))
-        )
-        return [main, *(camera for camera in colour if camera != main)]
-    named = [_camera(name, present) for name in profile.cameras]
-    named += [
-        camera for pattern in profile.optional_cameras for camera in colour if fnmatchcase(camera, pattern)
-    ]
+        named = [
+            min(colour, key=lambda camera: (bool(WRIST_WORDS.search(camera)), not MAIN_WORDS.search(camera)))
+        ]
+        patterns = patterns or ("*",)
+    named += [camera for pattern in patterns for camera in colour if fnmatchcase(camera, pattern)]
     return list(dict.fromkeys(named))

@@ -74,7 +74,7 @@ class Profile(Settings):
     horizon: float | None = Field(default=None, gt=0)
     history_rate: float | None = Field(default=None, gt=0)
     cameras: Names = ()
-    """The main view first. With none, every colour camera is used, and fixed ones come before wrists."""
+    """The main view first. With none, a fixed camera is the main view, and the others follow."""
     optional_cameras: Names = ()
     """Patterns for further cameras, used where the dataset has them."""
     wrist_cameras: Names | None = None
@@ -133,6 +133,8 @@ def _tables(embodiment: str) -> tuple[Path, list[dict[str, Any]]]:
         table = tomllib.loads(read_text(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not valid TOML: {error}.") from None
+    if not table:
+        raise ValueError(f"{path} is empty: describe the robot in it, or name the preset `generic`.")
     if table.pop("version", VERSION) != VERSION:
         raise ValueError(f"{path} is not of version {VERSION}: update thinkworld-episodes.")
     table.setdefault("name", path.stem)

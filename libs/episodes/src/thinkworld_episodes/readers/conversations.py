@@ -53,7 +53,9 @@ def parse(entry: Any) -> Conversation:
     for turn in turns:
         role = str(turn.get("from", turn.get("role"))).strip().lower()
         content = turn.get("value", turn.get("content"))
-        if role in ASKERS:
+        if role in ASKERS and content in (None, "", []):
+            question = None  # Unlike a bare `<image>`, which asks for a caption, this question was lost.
+        elif role in ASKERS:
             asked = PLACEHOLDER.sub("", _text(content, inline)).strip()
             question = f"{question}\n{asked}".strip() if question else asked
         elif role in ANSWERERS and question is not None:

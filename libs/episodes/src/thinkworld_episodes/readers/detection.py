@@ -75,7 +75,7 @@ class Survey:
             return EgoVerseReader(path, self.zarr, config.recorded_by)
         if self.hdf5:
             return _hdf5_reader(path, self.hdf5)
-        if questions := _question_files(path):
+        if questions := _question_files(path, strict=not self.has_videos and not self.has_parquet):
             from .questions import QuestionReader
 
             return QuestionReader(questions, config.media)
@@ -112,15 +112,17 @@ def _hdf5_reader(path: Path, files: Sequence[Path]) -> Reader:
     )
 
 
-def _question_files(path: Path) -> list[Path]:
+def _question_files(path: Path, strict: bool) -> list[Path]:
+    """With `strict`, nothing else is there to read, so a JSON file that does not parse is the reason."""
     from .questions import holds_questions
 
-    found = []
+    found, faults = [], []
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
         if file.suffix.lower() in (".json", ".jsonl") and not file.name.startswith(".") and file.is_file():
             try:
                 found += [file] if holds_questions(file) else []
-            except ValueError:
-                if file == path:
-                    raise
+            except ValueError as error:
+                faults.append(error)
+    if faults and strict:
+        raise faults[0]
     return found

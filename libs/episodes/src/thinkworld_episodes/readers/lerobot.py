@@ -50,7 +50,7 @@ class LeRobotReader:
 
         def read(path: Path) -> list[tuple[int, Episode | Problem]]:
             file = RowFile(self.root, path, widths, pictures)
-            named = re.search(r"episode_(\d+)", path.name)
+            named = None if self._info.is_v3 else re.search(r"episode_(\d+)", path.name)
             found: list[tuple[int, Episode | Problem]] = []
             for number, rows in file.episodes(int(named[1]) if named else None):
                 try:

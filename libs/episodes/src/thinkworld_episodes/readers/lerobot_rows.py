@@ -43,12 +43,13 @@ class RowFile:
         except (OSError, ValueError, pa.ArrowException) as error:
             self.fault = Unusable("unreadable data file", f"{self.path}: {error}")
 
-    def episodes(self, default: int | None) -> Iterator[tuple[int, NDArray[np.intp]]]:
-        """Each episode's number and its rows in frame order. `default` numbers a file without the column."""
-        numbers = self.bookkeeping("episode_index", slice(None))
+    def episodes(self, only: int | None) -> Iterator[tuple[int, NDArray[np.intp]]]:
+        """Each episode's number and its rows in frame order. A file named for one episode holds `only` that."""
+        # Merging v2 sets by renaming their files leaves the column stale, and the videos go by name.
+        numbers = (
+            self.bookkeeping("episode_index", slice(None)) if only is None else np.full(self.length, only)
+        )
         if numbers is None:
-            if default is not None and self.length:
-                yield default, np.arange(self.length)
             return
         frames = self.bookkeeping("frame_index", slice(None))
         order = np.lexsort((numbers,) if frames is None else (frames, numbers))
@@ -73,20 +74,21 @@ class RowFile:
 
 def _numbers(column: Any, width: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """`[rows, width]` from scalars or any nesting of lists, and which rows have another size or type."""
-    values, owners, rows = column.combine_chunks(), np.arange(len(column)), len(column)
+    values, rows = column.combine_chunks(), len(column)
+    edges = np.arange(rows + 1)
     if isinstance(values, pa.ExtensionArray):
         values = values.storage
     while isinstance(values, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        owners = np.repeat(owners, pc.list_value_length(values).fill_null(0).to_numpy())
+        edges = np.r_[0, np.cumsum(pc.list_value_length(values).fill_null(0).to_numpy())][edges]
         values = values.flatten()
     if not any(
         is_a(values.type) for is_a in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)
     ):
         return np.zeros((rows, width)), np.ones(rows, bool)
     flat = (values.cast(pa.float32()) if pa.types.is_boolean(values.type) else values).to_numpy(False)
-    broken = np.bincount(owners, minlength=rows) != width
+    broken = np.diff(edges) != width
     if not broken.any():
         return flat.reshape(rows, width), broken
     numbers = np.zeros((rows, width), flat.dtype)
-    numbers[~broken] = flat[~broken[owners]].reshape(-1, width)
+    numbers[~broken] = flat[np.repeat(~broken, np.diff(edges))].reshape(-1, width)
     return numbers, broken

@@ -1,5 +1,6 @@
 """Finds each LeRobot episode's stretch of video, and checks that it is all there."""
 
+import math
 import re
 from collections.abc import Mapping
 from functools import lru_cache
@@ -48,7 +49,7 @@ class VideoFinder:
             if extent.frames == len(frames) and rate:
                 # One frame per row, whatever rate the file claims and whatever the rows are numbered.
                 fps, first = rate, 0
-        elif None not in place:
+        elif all(isinstance(part, int | float) and math.isfinite(part) for part in place):
             chunk, file, start = place
             path = fill(self._template, key, int(chunk), int(file), episode)
             extent, rate = self._extent(path)
