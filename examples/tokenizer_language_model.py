@@ -56,7 +56,7 @@ def act(model: GPT2LMHeadModel, tokenizer: MotionTokenizer, command: str) -> np.
     return tokenizer.decode([ids], **shape)[0]
 
 
-def main(updates: int = 120) -> float:
+def main(updates: int = 60) -> float:
     """Returns the worst path error of the generated motions, in metres."""
     torch.manual_seed(0)
     tokenizer = MotionTokenizer.default()

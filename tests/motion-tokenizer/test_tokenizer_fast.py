@@ -95,6 +95,14 @@ def test_the_published_vocabulary(samples):
         assert_same_as_fast(folder, published, np.pad(windows, [(0, 0), (0, 0), (0, 18)]).astype(np.float32))
 
 
+def test_code_that_decodes_by_hand_finds_fasts_attributes(folder, fast, default):
+    bpe = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert (fast.scale, fast.min_token) == (10, -354)
+    for ids in np.random.default_rng(0).integers(fast.vocab_size, size=(20, 8)):
+        assert fast.bpe_tokenizer.decode(ids) == bpe.decode(ids.tolist())
+    assert not hasattr(default, "bpe_tokenizer")
+
+
 def test_what_fast_would_clamp_is_refused(fast):
     with pytest.raises(ValueError, match=r"window 1 .* would clamp"):
         fast.encode([[[0.0]], [[-35.5]]])

@@ -20,6 +20,13 @@ from motion_tokenizer.vocabulary import MAX_TOKEN_SYMBOLS, Token
 # The share of the vocabulary that each round may fill: it grows, then settles.
 SCHEDULE = (*np.geomspace(0.03, 1, 10), 1, 1, 1, 1, 1)
 NUMBERS_PER_CALL = 1 << 18
+# How much of a token's score is the mean use of all the tokens that differ from it only in signs.
+SIGN_POOLING = 0.7
+_WITHOUT_SIGN = bytes(
+    alphabet.AMOUNTS.tolist().index(-amount) if amount < 0 else symbol
+    for symbol, amount in enumerate(alphabet.AMOUNTS)
+).ljust(256)
+_SIGNLESS = bytes(np.flatnonzero(alphabet.AMOUNTS == 0).tolist())
 
 
 def learn_tokens(quantiser: Quantiser, corpus: list[Rows], vocab_size: int) -> list[Token]:
@@ -28,7 +35,7 @@ def learn_tokens(quantiser: Quantiser, corpus: list[Rows], vocab_size: int) -> l
     merged: list[Token] = []
     for share in SCHEDULE:
         uses = _count(BudgetCodec(quantiser, merged), corpus, wanted)
-        merged = [token for token, _ in uses.most_common(int(wanted * share))]
+        merged = _rank(uses)[: int(wanted * share)]
     known = set(merged)
     spare = islice((token for token in _small_strings() if token not in known), wanted - len(known))
     return sorted([*merged, *spare])
@@ -53,6 +60,19 @@ def _count(codec: BudgetCodec, corpus: list[Rows], candidates: int) -> Counter[T
         if len(token) <= MAX_TOKEN_SYMBOLS:
             uses[token] += pair_uses
     return uses
+
+
+def _rank(uses: Counter[Token]) -> list[Token]:
+    """Best first. Pooling mirror images steadies the counts of rare tokens, where the cut falls."""
+    pooled: Counter[Token] = Counter()
+    for token, times in uses.items():
+        pooled[token.translate(_WITHOUT_SIGN)] += times
+
+    def score(token: Token) -> float:
+        mean = pooled[token.translate(_WITHOUT_SIGN)] / 2 ** len(token.translate(None, _SIGNLESS))
+        return SIGN_POOLING * mean + (1 - SIGN_POOLING) * uses[token]
+
+    return sorted(uses, key=score, reverse=True)
 
 
 def _small_strings() -> Iterator[Token]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from motion_tokenizer.checks import Refused
+from motion_tokenizer.checks import Refused, flatten_ids
 from motion_tokenizer.codec import imported
 from motion_tokenizer.vocabulary import Spellings
 
@@ -98,8 +98,19 @@ class FastCodec:
             self._reaches[pending] = np.array([self._reach(pending + token) for token in self._bytes])
         return self._reaches[pending] <= size - count
 
+    def text(self, ids: Sequence[int]) -> str:
+        """The characters of one sequence, with broken ones replaced, as FAST's inner tokenizer gives them."""
+        try:
+            flat, _ = flatten_ids([ids], self.vocab_size)
+        except Refused as refusal:
+            raise ValueError(f"the sequence {refusal.reason}") from None
+        return self._join(flat).decode(errors="replace")
+
+    def _join(self, ids: np.ndarray) -> bytes:
+        return b"".join(map(self._bytes.__getitem__, ids.tolist()))
+
     def _read(self, ids: np.ndarray) -> tuple[int, bytes]:
-        return _characters(b"".join(map(self._bytes.__getitem__, ids.tolist())))
+        return _characters(self._join(ids))
 
     def _reach(self, data: bytes) -> int:
         """How many characters `data` begins, provided that this vocabulary can finish the last."""

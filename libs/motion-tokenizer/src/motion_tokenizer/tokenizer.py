@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class MotionTokenizer:
         With `kind="wrist"`, windows are `wrist_deltas`; `tolerance` (m) and `rotation_tolerance` (rad, by
         default in proportion to `tolerance`) bound each window's RMS path error. With `kind="values"`,
         `tolerance` (one, or one per channel) bounds the RMS error of the values themselves. Left out,
-        `kind` is "wrist" if there is one tolerance and every window has 6 or 12 channels.
+        `kind` is "wrist" for windows of 6 or 12 channels with one tolerance, and otherwise "values".
         """
         return cls(fit_codec(windows, tolerance, rotation_tolerance, vocab_size, kind))
 
@@ -141,6 +142,25 @@ class MotionTokenizer:
         if problem := self._codec.problem(prefix, size, finished=False):
             raise ValueError(f"the prefix {problem}")
         return self._codec.allowed_next(prefix, size)
+
+    # LeRobot's pi0-FAST decodes by hand, from these three attributes of FAST's processor.
+
+    @property
+    def scale(self) -> float:
+        return self._fast().scale
+
+    @property
+    def min_token(self) -> int:
+        return self._fast().min_token
+
+    @property
+    def bpe_tokenizer(self) -> SimpleNamespace:
+        return SimpleNamespace(decode=self._fast().text)
+
+    def _fast(self) -> FastCodec:
+        if not isinstance(self._codec, FastCodec):
+            raise AttributeError("only a FAST vocabulary has this attribute; call decode instead")
+        return self._codec
 
     def __repr__(self) -> str:
         return f"MotionTokenizer(vocab_size={self.vocab_size}, budget={self.budget})"
