@@ -4,7 +4,7 @@ import pickle
 import subprocess
 import sys
 
-import huggingface_hub
+import huggingface_hub.constants
 import numba
 import numpy as np
 import pytest
