@@ -55,10 +55,12 @@ class Stock:
     def __call__(self, observation: Observation, text: str, noise: np.ndarray) -> np.ndarray:
         device = self.model.device
         content = [{"type": "video"}, *[{"type": "image"}] * 3, {"type": "text", "text": text}]
+        chat = self.processor.apply_chat_template(
+            [{"role": "user", "content": content}], add_generation_prompt=True
+        )
         inputs = self.processor(
-            text=self.processor.apply_chat_template(
-                [{"role": "user", "content": content}], add_generation_prompt=True
-            ),
+            # transformers 5.17, unlike the versions before and after it, would leave this wrapper around the video.
+            text=chat.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>"),
             images=list(observation.images.values()),
             videos=[np.stack(observation.history)],
             images_kwargs={"size": {"shortest_edge": 4096, "longest_edge": 200_704}},
@@ -124,7 +126,7 @@ def main() -> None:
             "error": float(error),
         }
         print(
-            f"{name:44}" + "".join(f"{key} {value:<10.4g}" for key, value in rows[name].items()), flush=True
+            f"{name:48}" + "".join(f"{key} {value:<10.4g}" for key, value in rows[name].items()), flush=True
         )
 
     stock = Stock(model, folder, peer, torch.float32)
@@ -135,6 +137,10 @@ def main() -> None:
     measure("stock", lambda i, stock=stock: stock(full[i], texts[i], noise[i - HISTORY]))
     del stock
 
+    # By way of the host, as from a checkpoint, so that the FP32 copies leave no holes in the GPU's memory.
+    model.cpu()
+    gc.collect()
+    torch.cuda.empty_cache()
     for_inference(model, device, dtype)
     for eager in (True, False) if gpu else (True,):
         gc.collect()
@@ -157,8 +163,10 @@ def main() -> None:
         episode.rng = np.random.default_rng(0)
         measure(f"ours: {policy.path}", lambda i, policy=policy: policy.infer(stream[i]))
         if gpu:
-            rows[f"ours: {policy.path}"]["gib"] = torch.cuda.max_memory_reserved() / 2**30
-            print(f"Peak memory reserved: {torch.cuda.max_memory_reserved() / 2**30:.2f} GiB")
+            memory = {"allocated_gib": torch.cuda.max_memory_allocated() / 2**30}
+            memory["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
+            rows[f"ours: {policy.path}"] |= memory
+            print(f"Peak memory, with warm-up: {memory}", flush=True)
     ours = list(rows.values())[-1]
     print(json.dumps({"ratio": rows["stock"]["p50_ms"] / ours["p50_ms"], "rows": rows}))
 

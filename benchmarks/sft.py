@@ -37,6 +37,7 @@ def main() -> None:
     parser = arguments(__doc__, shrink=4)
     parser.add_argument("--steps", type=int, help="timed; 10 on a GPU, 2 on a CPU")
     parser.add_argument("--compile", action="store_true", help="our side, as machine.compile does")
+    parser.add_argument("--cudnn", action="store_true", help="lets the stock side use cuDNN's attention")
     options = parser.parse_args()
     device, bf16, recipe = options.device, options.dtype == "bfloat16", Recipe()
     warm_up, steps = (3, options.steps or 10) if device.type == "cuda" else (0, options.steps or 2)
@@ -51,9 +52,11 @@ def main() -> None:
     stage = VlmSft(recipe.vlm_sft, Generated(), recipe.augmentation, Machine(config, device), seed=0)
     engine = begin(stage, model, recipe.optimizer)
 
+    size = BATCH if device.type == "cuda" else 1  # machine.micro_batch: one sample already fills a core.
+
     # A rate of 0 does all of the optimiser's work and leaves both sides the same weights.
     def ours(examples: list) -> tuple[float, float]:
-        data = StepData({"main": [collate(examples, 32)]})
+        data = StepData({"main": [collate(examples[i : i + size], 32) for i in range(0, BATCH, size)]})
         start = clock(device)
         return take_step(stage, model, None, data, engine, rate=0)["loss"], clock(device) - start
 
@@ -64,10 +67,12 @@ def main() -> None:
             said = slice(len(example.prompt.ids) + 1, len(example.prompt.ids) + len(example.turn.ids))
             labels[row, said] = inputs["input_ids"][row, said]
         start = clock(device)
+        torch.backends.cuda.enable_cudnn_sdp(options.cudnn)
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = model.backbone.vlm(**inputs, labels=labels, use_cache=False).loss
         loss.backward()
         engine.step(rate=0)
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return loss.item(), clock(device) - start
 
     seconds = {"stock": 0.0, "ours": 0.0}

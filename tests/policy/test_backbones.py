@@ -142,8 +142,10 @@ def test_prompt_equals_the_real_processors(samples, tmp_path, make_model, make_s
     )
     stock = AutoProcessor.from_pretrained(folder)
     content = [{"type": "video"}, {"type": "image"}, {"type": "image"}, {"type": "text", "text": text}]
+    chat = stock.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     expected = stock(
-        text=stock.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True),
+        # transformers 5.17, unlike the versions before and after it, would leave this wrapper around the video.
+        text=chat.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>"),
         images=list(observation.images.values()),
         videos=[np.stack(observation.history)],
         images_kwargs={"size": {"shortest_edge": 4096, "longest_edge": 200_704}},

@@ -53,6 +53,8 @@ class Steps(Dataset[StepData | Exception]):
                 if step in stream.steps:
                     first, stop = (step * stream.batch + stream.batch * r // ranks for r in (rank, rank + 1))
                     examples = [self.example(stream, index, data) for index in range(first, stop)]
+                    # Like lengths together: attention then pads little, and the tower sees few sizes at a time.
+                    examples.sort(key=lambda example: -len(example.prompt.ids))
                     data.batches[stream.name] = [
                         collate(examples[i : i + size], self.action_width)
                         for i in range(0, stop - first, size)

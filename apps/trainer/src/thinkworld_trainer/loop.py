@@ -75,6 +75,8 @@ def begin(stage: Stage, model: ThinkWorld, optimizer: OptimizerConfig) -> Engine
         if weight.data_ptr() % 64:
             weight.data = weight.data.clone()
     model.bf16 = machine.bf16_for(model)
+    # cuDNN's attention plans anew for every shape, which costs more than it saves when lengths keep changing.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if machine.config.compile:
         model.backbone.compile(dynamic=True)
     model.backbone.checkpointing = model.expert.checkpointing = machine.config.activation_checkpointing

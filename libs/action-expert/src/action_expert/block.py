@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from action_expert.config import ExpertConfig
-from action_expert.layers import Rotary, attend_to_context, modulate, rms_norm, time_features
+from action_expert.layers import Rotary, attend, modulate, rms_norm, time_features
 
 BLOCK_MODULATIONS = 9
 """Shift, gain and gate for each of self-attention, cross-attention and the MLP."""
@@ -61,13 +61,13 @@ class Block(nn.Module):
         qkv = self.qkv(modulate(hidden, shifts[0], gains[0], keys.dtype))
         qk, v = qkv.view(batch * draws, steps, 3 * self.heads, -1).split(2 * self.heads, dim=2)
         q, k = positions.apply(rms_norm(qk)).transpose(1, 2).chunk(2, dim=1)
-        mixed = F.scaled_dot_product_attention(q, k, v.transpose(1, 2), step_bias)
+        mixed = attend(q, k, v.transpose(1, 2), step_bias)
         hidden = torch.addcmul(hidden, gates[0], self.self_out(mixed.transpose(1, 2).reshape(hidden.shape)))
 
         # An example's draws share its context, so they line up as queries and the context is never copied.
         q = self.cross_query(modulate(hidden, shifts[1], gains[1], keys.dtype))
         q = rms_norm(q.view(batch, draws * steps, self.heads, -1)).transpose(1, 2)
-        mixed = attend_to_context(q, keys, values, context_bias)
+        mixed = attend(q, keys, values, context_bias)
         hidden = torch.addcmul(hidden, gates[1], self.cross_out(mixed.transpose(1, 2).reshape(hidden.shape)))
 
         gate, up = self.gate_up(modulate(hidden, shifts[2], gains[2], keys.dtype)).chunk(2, dim=-1)

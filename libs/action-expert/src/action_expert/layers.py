@@ -60,8 +60,8 @@ def attention_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(padded, 0.0, -math.inf).to(dtype)[..., :keys]
 
 
-def attend_to_context(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-    """Attention of a few queries over many keys, each [B, heads, length, size]."""
+def attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+    """Attention of a chunk's few queries, each argument [B, heads, length, size]."""
     if torch.is_grad_enabled():
         return F.scaled_dot_product_attention(queries, keys, values, bias)
     # The fused kernels save memory for a backward pass, but share out their work by query, and a chunk has

@@ -2,7 +2,7 @@
 
 import shutil
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import groupby
@@ -18,7 +18,7 @@ from thinkworld_policy.graphs import Graphed
 from thinkworld_policy.model import ThinkWorld
 from thinkworld_policy.prompt import Picture, Prompt
 
-_SPARE_TOKENS = 64
+_SPARE_TOKENS = 32
 """A graph has room for an instruction at least this much longer than the one that it was captured for."""
 
 
@@ -32,6 +32,8 @@ class Actor:
         if compiled:
             model.backbone.compile(dynamic=False)
             model.expert.compile(dynamic=False)
+        self.warm: set[Hashable] = set()
+        """The sets of picture sizes for which graphs have been captured."""
         self._lengths: list[int] = []
         self._act: Callable[..., Tensor] = self.act
         self._see: Callable[[Tensor], Tensor] = model.backbone.see
@@ -50,15 +52,14 @@ class Actor:
         """`[levels, tokens, width]` for each."""
         features: list[Tensor] = []
         for _, alike in groupby(pictures, key=lambda picture: (len(picture.frames), picture.size)):
-            pixels = torch.stack([picture.pixels() for picture in alike])
-            # A blocking copy would wait for the last group, which the GPU encodes while the next is resized.
-            features += self._see(pixels.to(self.model.device, non_blocking=True)).chunk(len(pixels), dim=1)
+            pixels = torch.stack([picture.pixels(device=self.model.device) for picture in alike])
+            features += self._see(pixels).chunk(len(pixels), dim=1)
         return features
 
     def reserve(self, tokens: int) -> None:
         """Makes prompts of up to this length, and somewhat longer, share one graph."""
         if self.graphs and not any(tokens <= length for length in self._lengths):
-            self._lengths.append(tokens + _SPARE_TOKENS + -tokens % _SPARE_TOKENS)
+            self._lengths.append(tokens + _SPARE_TOKENS + -(tokens + _SPARE_TOKENS) % 64)
 
     def __call__(
         self,

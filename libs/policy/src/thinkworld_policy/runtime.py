@@ -99,10 +99,13 @@ class Policy:
     def warm_up(self, observation: Observation) -> None:
         """Compiles and captures what calls with pictures of this size need. Otherwise the first call does."""
         observation = checked(observation, self.embodiment)
-        main, most = observation.images[self.embodiment.cameras[0]], self.model.manifest.prompt.history_frames
-        other = self.fork()
-        other._episodes = [self._new_episode()]
-        other.infer(replace(observation, history=(main,) * most))
+        sizes = frozenset((name, image.shape) for name, image in observation.images.items())
+        if self._actor.graphs and sizes not in self._actor.warm:
+            self._actor.warm.add(sizes)
+            history = (
+                observation.images[self.embodiment.cameras[0]],
+            ) * self.model.manifest.prompt.history_frames
+            self.fork().infer(replace(observation, history=history))
 
     def infer(
         self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
@@ -132,7 +135,7 @@ class Policy:
         given = [checked(observation, body) for observation in observations]
         recalled = [episode.history.recall(o) for episode, o in zip(episodes, given, strict=True)]
         prompts = [model.processor.prompt(observation, body) for observation in recalled]
-        if self._actor.graphs and not self._episodes:
+        if not self._episodes:
             self.warm_up(given[0])
 
         scale, channels = model.processor.scale(body, "actions"), len(body.action_names)

@@ -115,7 +115,7 @@ class Backbone(nn.Module, ABC):
         *layers, last = self.language.layers
         hidden, keys, values = inputs[0], [], []
         for level, layer in enumerate(layers, start=1):
-            hidden, key, value = self.run(_layer, layer, hidden, table, packing)
+            hidden, key, value = self.run(self._layer, layer, hidden, table, packing)
             if level < len(inputs):
                 hidden = hidden + inputs[level]
             keys.append(key)
@@ -132,7 +132,7 @@ class Backbone(nn.Module, ABC):
         allowed = turn_mask(visible, mask.shape[2])
         hidden, keys, values = packing.pack(embeddings.flatten(1, 2)), [], []
         for layer, *past in zip(self.language.layers, context.keys, context.values, strict=True):
-            hidden, key, value = self.run(_layer, layer, hidden, table, packing, past, allowed)
+            hidden, key, value = self.run(self._layer, layer, hidden, table, packing, past, allowed)
             keys.append(key)
             values.append(value)
         hidden = packing.pad(_norm(self.language.norm, hidden)).unflatten(1, mask.shape[1:])
@@ -142,38 +142,49 @@ class Backbone(nn.Module, ABC):
         """Over the whole vocabulary, in FP32."""
         return self.vlm.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
 
-    def compile(self, **options: Any) -> None:  # type: ignore[override]
+    def compile(self, *args: Any, **options: Any) -> None:
         """Compiles one layer, which serves them all, with `torch.compile`'s arguments."""
-        self._compile = partial(torch.compile, **options)
+        self._compile = partial(torch.compile, *args, **options)
         self._compiled.clear()
 
+    def fused(self, function: Layer) -> Layer:
+        """The function, compiled if that is switched on."""
+        if self._compile and function not in self._compiled:
+            self._compiled[function] = self._compile(function)
+        return self._compiled.get(function, function)
+
     def run(self, function: Layer, *arguments: Any) -> Any:
-        """Calls one layer's function, compiled and checkpointed if that is switched on."""
-        if self._compile:
-            if function not in self._compiled:
-                self._compiled[function] = self._compile(function)
-            function = self._compiled[function]
         if self.checkpointing and torch.is_grad_enabled():
             return checkpoint(function, *arguments, use_reentrant=False)
         return function(*arguments)
 
+    def _layer(
+        self,
+        layer: Any,
+        hidden: Tensor,
+        table: Tensor,
+        packing: Packing,
+        past: Sequence[Tensor] = (),
+        allowed: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One decoder layer on packed tokens. Also gives its padded keys and values, after any `past` ones."""
+        # The two halves see only packed tokens, so one compilation of each serves every layout of a batch.
+        query, key, value = map(packing.pad, self.fused(_before_attention)(layer, hidden, table))
+        if past:
+            key, value = torch.cat([past[0], key], dim=1), torch.cat([past[1], value], dim=1)
+        mixed = packing.pack(attend(query, key, value, allowed))
+        return self.fused(_after_attention)(layer, hidden, mixed), key, value
 
-def _layer(
-    layer: Any,
-    hidden: Tensor,
-    table: Tensor,
-    packing: Packing,
-    past: Sequence[Tensor] = (),
-    allowed: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One decoder layer on packed tokens. Also gives its padded keys and values, after any `past` ones."""
-    attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
-    query = packing.pad(_heads(attention, "q", normed, table))
-    key, value = map(packing.pad, _keys_and_values(attention, normed, table))
-    if past:
-        key, value = torch.cat([past[0], key], dim=1), torch.cat([past[1], value], dim=1)
-    hidden = hidden + attention.o_proj(packing.pack(attend(query, key, value, allowed)))
-    return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden)), key, value
+
+def _before_attention(layer: Any, hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    normed = _norm(layer.input_layernorm, hidden)
+    key, value = _keys_and_values(layer.self_attn, normed, table)
+    return _heads(layer.self_attn, "q", normed, table).to(value.dtype), key, value
+
+
+def _after_attention(layer: Any, hidden: Tensor, mixed: Tensor) -> Tensor:
+    hidden = hidden + layer.self_attn.o_proj(mixed)
+    return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden))
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:

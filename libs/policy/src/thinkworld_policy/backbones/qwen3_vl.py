@@ -97,7 +97,7 @@ class Qwen3VL(Backbone):
         mergers = dict(zip(config.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
         deep = []
         for index, block in enumerate(tower.blocks):
-            hidden = self.run(_vision_block, block, hidden, table)
+            hidden = self.run(self.fused(_vision_block), block, hidden, table)
             if index in mergers:
                 deep.append(mergers[index](hidden))
         return torch.stack([tower.merger(hidden), *deep])
