@@ -83,6 +83,17 @@ def test_a_bad_episode_is_refused_and_the_earlier_ones_are_kept(tmp_path, change
     assert (source.episodes, source.problems) == (1, [])
 
 
+def test_an_interrupt_inside_an_episode_keeps_the_earlier_ones(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), writer(tmp_path) as recording:
+        recording.add_episode(**episode(0))
+        monkeypatch.setattr(recording, "_write_video", interrupt)
+        recording.add_episode(**episode(1, length=7))
+    assert open_source(tmp_path).episodes == 1
+
+
 def test_an_existing_dataset_is_not_overwritten(written):
     with pytest.raises(FileExistsError, match="new folder"):
         writer(written)

@@ -214,7 +214,8 @@ class LeRobotWriter:
     def _stats(self) -> dict[str, dict[str, Any]]:
         stats = {}
         for key, parts in self._columns.items():
-            values = np.concatenate(parts).reshape(self._frames, -1).astype(np.float64)
+            # An interrupt may have left the rows of an episode that was never listed.
+            values = np.concatenate(parts[: len(self._episodes)]).reshape(self._frames, -1).astype(np.float64)
             stats[key] = {name: getattr(values, name)(axis=0) for name in ("min", "max", "mean", "std")}
             stats[key] |= {name: np.quantile(values, q, axis=0) for name, q in QUANTILES.items()}
         levels = np.arange(256) / 255
