@@ -217,6 +217,26 @@ def test_running_out_of_memory_names_the_micro_batch(command, exhaust):
     assert code == 1 and line.startswith("Error: Out of memory") and "machine.micro_batch=4" in line
 
 
+def test_a_killed_loader_worker_names_the_workers(command):
+    def kill_workers(_):
+        for worker in multiprocessing.active_children():
+            worker.kill()
+            worker.join()
+
+    code, line = command(
+        "short", "machine.workers=1", "action_sft.steps=50", prelude=at_step(1, kill_workers).start
+    )
+    assert code == 1 and "machine.workers" in line
+
+
+def test_other_data_at_the_same_path_is_refused(bench, out, tmp_path):
+    data = shutil.copytree(bench.folder / "robot", tmp_path / "data")
+    stop_after(bench, out, 1, f"data.sources.0.path={data}")
+    shutil.copytree(bench.folder / "video", data, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match="different data"):
+        bench.train("onward", out, *RUNS["short"][1:], f"data.sources.0.path={data}")
+
+
 def test_whatever_would_change_the_result_is_refused_and_the_run_is_kept(bench, unbroken, out, tmp_path):
     init = shutil.copytree(bench.trained, tmp_path / "init")
     settings = [*RUNS["short"][1:], f"init={init}"]

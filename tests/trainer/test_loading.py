@@ -17,21 +17,24 @@ def limited(steps, tokens):
 
 
 def lengths(data):
+    """By each example's seed."""
     (batch,) = data.batches["main"]
-    return (batch.prompts.mask.sum(1) + batch.turns.mask.sum((1, 2))).tolist()
+    return dict(
+        zip(batch.seeds, (batch.prompts.mask.sum(1) + batch.turns.mask.sum((1, 2))).tolist(), strict=True)
+    )
 
 
 def test_long_samples_are_replaced_whole_and_counted(prepare, monkeypatch):
     steps = prepare("vlm_sft", "vlm_sft.batch=16", "machine.micro_batch=16").steps
     before = lengths(steps[0])
-    limit, calls = sorted(before)[8], []
+    limit, calls = sorted(before.values())[8], []
     short, example = limited(steps, limit), type(steps.processor).example
     monkeypatch.setattr(type(steps.processor), "example", lambda *given: calls.append(1) or example(*given))
     data = short[0]
     after = lengths(data)
-    assert len(after) == 16 and max(after) <= limit
-    assert all(new == old for new, old in zip(after, before, strict=True) if old <= limit)
-    assert data.dropped == len(calls) - 16 >= sum(old > limit for old in before) > 0
+    fitting = {seed: length for seed, length in before.items() if length <= limit}
+    assert len(after) == 16 and max(after.values()) <= limit and fitting.items() <= after.items()
+    assert data.dropped == len(calls) - 16 >= 16 - len(fitting) > 0
 
 
 def test_dropped_samples_show_in_the_metrics(bench, tmp_path):
@@ -49,7 +52,7 @@ def test_the_ranks_shares_make_up_the_batch(prepare, ranks):
     steps = prepare("action_sft").steps
 
     def seeds(steps):
-        return [seed for batch in steps[3].batches["main"] for seed in batch.seeds]
+        return sorted(seed for batch in steps[3].batches["main"] for seed in batch.seeds)
 
     shares = [
         seeds(replace(steps, machine=replace(steps.machine, rank=r, ranks=ranks))) for r in range(ranks)

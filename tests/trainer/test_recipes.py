@@ -1,3 +1,7 @@
+import re
+from operator import attrgetter
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -138,3 +142,14 @@ def test_a_stage_can_be_switched_off_over_its_settings_and_on_with_new_ones(writ
         load_recipe("paper", overrides=["post_train.lora_rank=8", "post_train.steps=5"]).post_train.lora_rank
         == 8
     )
+
+
+def test_the_manuals_recipe_loads_and_its_settings_exist(written):
+    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    assert load_recipe(written(re.search(r"```toml\n(.*?)```", manual, re.S)[1])).post_train.lora_rank == 16
+    paper = load_recipe("paper")
+    keys = [key for key in re.findall(r"`(\w+\.[\w.]+)`", manual) if not key.endswith(".json")]
+    for key in keys:
+        if key.split(".")[0] in type(paper).model_fields:
+            attrgetter(key)(paper)
+    assert {f"machine.{name}" for name, _ in paper.machine} <= set(keys)

@@ -137,12 +137,13 @@ class Workbench:
 
 
 def _record(folder):
-    """A wrist that moves one way or the other, in the layout of the Meta-World preset."""
+    """A wrist that turns corners, so that sampled CoDs differ, in the layout of the Meta-World preset."""
     rng, frames = np.random.default_rng(len(folder.name) + ord(folder.name[0])), 12
     names = {"state_names": list("xyzg"), "action_names": list("xyzg"), "pose_names": list("xyzijkw")}
     with LeRobotWriter(folder, fps=20, robot_type="metaworld", cameras=["main", "wrist"], **names) as writer:
         for episode in range(5):
-            pose = np.linspace((0, 0, 0, 0, 0, 0, 1), ((-1) ** episode * 0.4, 0.2, 0, 0, 0, 0, 1), frames)
+            way = np.cumsum(0.05 * np.eye(3)[np.arange(episode, episode + frames) // 4 % 3], axis=0)
+            pose = np.c_[(-1) ** episode * way, np.tile((0, 0, 0, 1), (frames, 1))]
             pictures = rng.integers(0, 256, (2, frames, 32, 32, 3), dtype=np.uint8)
             writer.add_episode(
                 images=dict(zip(("main", "wrist"), pictures, strict=True)),

@@ -36,6 +36,11 @@ def explained_shortages(out: Path, config: MachineConfig) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
+        if str(error).startswith("DataLoader worker"):
+            raise OSError(
+                "A loader process died, most likely for want of memory or of room in /dev/shm. What was saved before"
+                " is intact: run again with a smaller machine.workers."
+            ) from error
         # Only a GPU's allocator has an exception of its own.
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)):
             raise

@@ -22,7 +22,7 @@ from thinkworld_trainer.progress import console
 from thinkworld_trainer.recipe import Recipe
 from thinkworld_trainer.results import conclude
 from thinkworld_trainer.run_folder import RunFolder
-from thinkworld_trainer.simulate import record
+from thinkworld_trainer.simulate import record, with_metaworld
 from thinkworld_trainer.snapshots import Snapshots
 from thinkworld_trainer.stages.base import Stage
 from thinkworld_trainer.stages.rl import Rl
@@ -115,9 +115,8 @@ def initial_model(recipe: Recipe, data: Data) -> ThinkWorld:
         tokenizer = data.motion_tokenizer(recipe.tokenizer, recipe.seed)
         torch.manual_seed(recipe.seed)
         model = build_model(recipe.model, tokenizer, embodiments, statistics, data.instructions())
-    if recipe.simulation and "metaworld" in embodiments:
-        worlds = {"metaworld": recipe.simulation.world.model_dump(mode="json")}
-        model.manifest = model.manifest.model_copy(update={"environments": worlds})
+    if "metaworld" in embodiments:
+        model.manifest = with_metaworld(model.manifest, recipe.simulation, data.instructions())
     return model
 
 
@@ -151,6 +150,8 @@ def _train_stages(
 ) -> None:
     folders = [*(run.after(stage.name) for stage in stages[:-1]), run.checkpoint]
     done = max((count for count, folder in enumerate(folders, start=1) if folder.exists()), default=0)
+    if machine.is_main and done:  # A crash may have come between saving that stage and clearing up after it.
+        shutil.rmtree(run.snapshots / stages[done - 1].name, ignore_errors=True)
     if stages[done:]:
         with machine.together():
             monitor = Monitor(run, machine)
@@ -166,8 +167,8 @@ def _train_stages(
             with machine.together():
                 if machine.is_main:
                     save_model(model, folder)
-                    shutil.rmtree(run.snapshots, ignore_errors=True)
+                    shutil.rmtree(snapshots.folder, ignore_errors=True)
             if any(machine.gather(stop.is_set())):
                 raise Stopped(f"Stopped and saved after {stage.name}. Run the same command to go on.")
     if machine.is_main:
-        shutil.rmtree(run.snapshots, ignore_errors=True)  # A crash may have come just after the last save.
+        shutil.rmtree(run.snapshots, ignore_errors=True)

@@ -87,7 +87,7 @@ class Supervised(Stage[Config]):
 
     def _stream(self, mixture: Mixture, split: Split, targets: set[str], **options: Any) -> list[Stream]:
         augmentation = self.augmentation if split == "train" else None
-        options = {"steps": range(2**32), "seed": self.seed} | options
+        options = {"steps": range(2**32), "seed": self.seed, **options}
         stream = Stream(mixture, self.config.batch, targets=targets, augmentation=augmentation, **options)
         return [stream] if mixture else []
 
