@@ -14,13 +14,22 @@ from thinkworld_simulation.environment import Stream, generator
 class Line:
     """A point that must get to 6 in the task "near" and to 1000 in "far"."""
 
-    fps, max_steps, action_names = 20, 7, ("dx",)
+    fps, shift, action_names = 20, "none", ("dx",)
 
     def __init__(self):
         self.executed, self.scenes, self.drawn, self.open = [], [], 0, 0
 
     def check_tasks(self, tasks):
         pass
+
+    def check_episodes(self, task, episodes):
+        pass
+
+    def why_not(self, task):
+        return None
+
+    def step_cap(self, task):
+        return 7
 
     def mujoco_version(self):
         return "none"
@@ -30,7 +39,7 @@ class Line:
         self.open += 1
         return self
 
-    def reset(self, scene):
+    def reset(self, scene, episode):
         self.x = 0
         self.scenes.append(scene.random())
 

@@ -105,25 +105,76 @@ def train(
 @app.command("eval")
 def evaluate(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")],
-    env: Annotated[str, typer.Option(metavar="NAME", help="The simulator: metaworld.")],
-    tasks: Annotated[str | None, typer.Option(metavar="A,B", help="By default the demo's eight.")] = None,
-    episodes: Annotated[int, typer.Option(metavar="PER_TASK", min=1)] = 15,
+    env: Annotated[str, typer.Option(metavar="NAME", help="metaworld, libero or libero-pro.")],
+    tasks: Annotated[
+        str,
+        typer.Option(
+            metavar="A,B",
+            help="By default the Meta-World tasks that it learned, or LIBERO's spatial,object,goal,long."
+            " One LIBERO task is goal/7.",
+        ),
+    ] = "",
+    shift: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME", help="none, object, position, semantic, task, environment, several, or all."
+        ),
+    ] = "",
+    episodes: Annotated[
+        int | None, typer.Option(metavar="PER_TASK", min=1, help="By default 15, or LIBERO's 50.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, help="No seed gives a scene that was recorded.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For results and videos. Naming it again resumes.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes, each with its own model.")] = None,
+    videos: Annotated[
+        int | None, typer.Option(metavar="PER_TASK", min=0, help="Episodes to film. By default 1 with --out.")
+    ] = None,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="Replaces the benchmark's step cap.")] = None,
+    embodiment: Annotated[str | None, typer.Option(metavar="NAME", help="If several fit LIBERO.")] = None,
+    image_size: Annotated[
+        int | None,
+        typer.Option(min=16, max=1024, help="Of LIBERO's pictures, if its data was rendered anew."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a checkpoint in closed loop."""
-    if env != "metaworld":
-        raise ValueError(f"There is no environment {env}: use --env metaworld.")
+    from thinkworld_trainer.benchmark import benchmark_checkpoint
     from thinkworld_trainer.machine import MachineConfig, open_machine
-    from thinkworld_trainer.simulate import evaluate_checkpoint
 
-    names = [name.strip() for name in tasks.split(",") if name.strip()] if tasks else None
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError(
+            "Every rank would run the same episodes: start eval without torchrun, and use --workers."
+        )
     with open_machine(MachineConfig()) as machine:
-        evaluation = evaluate_checkpoint(checkpoint, machine, tasks=names, episodes=episodes, seed=seed)
+        result = benchmark_checkpoint(
+            checkpoint,
+            machine,
+            env,
+            tasks=tasks.replace(",", " ").split(),
+            shifts=shift.replace(",", " ").split(),
+            episodes=episodes,
+            seed=seed,
+            workers=workers,
+            videos=videos,
+            out=out,
+            embodiment=embodiment,
+            max_steps=max_steps,
+            image_size=image_size,
+        )
+    for line in result.omissions():
+        print(line, file=sys.stderr)
     if as_json:
-        print(evaluation.model_dump_json())
-    else:
-        _print_scores(evaluation.model_dump())
+        print(result.model_dump_json())
+        return
+    for name, scores in result.shifts.items():
+        if list(result.shifts) != ["none"]:
+            print(f"Shift: {name}")
+        _print_scores(scores.model_dump())
+        print()
+    if len(result.shifts) > 1 or any(len(scores.suites) > 1 for scores in result.shifts.values()):
+        print(result.table())
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """Recording demonstrations and evaluating a checkpoint in a simulator."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from pydantic import NonNegativeInt
 from thinkworld_episodes import SourceConfig
 from thinkworld_policy import Policy
 from thinkworld_policy.checkpoint import load_manifest, locate
+from thinkworld_policy.model import Manifest
 from thinkworld_simulation import (
     DEMO_TASKS,
+    INSTRUCTIONS,
     Evaluation,
     MetaWorldConfig,
     RecordConfig,
@@ -47,10 +49,32 @@ def record(config: SimulationConfig, folder: Path, seed: int, machine: Machine) 
                 config.world,
                 config.demonstrations,
                 seed=seed,
-                workers=_workers(total, machine),
+                workers=default_workers(total, machine),
                 on_episode=lambda _: advance(""),
             )
     return (SourceConfig(path=str(folder)),)
+
+
+def with_metaworld(
+    manifest: Manifest, config: SimulationConfig | None, instructions: Iterable[str]
+) -> Manifest:
+    """Notes how Meta-World was drawn, and which of its tasks the data has."""
+    seen = set(instructions)
+    notes = {"metaworld_tasks": {task: text for task, text in INSTRUCTIONS.items() if text in seen}}
+    world = {"metaworld": config.world.model_dump(mode="json")} if config else {}
+    return manifest.model_copy(update={"environments": manifest.environments | world | notes})
+
+
+def trained_tasks(manifest: Manifest) -> Sequence[str]:
+    return list(manifest.environments.get("metaworld_tasks") or DEMO_TASKS)
+
+
+def stored_metaworld(manifest: Manifest, checkpoint: str | Path) -> MetaWorldConfig:
+    if "metaworld" not in manifest.acts_for:
+        raise ValueError(
+            f"{checkpoint} was not trained on Meta-World: train one that is with `thinkworld demo`."
+        )
+    return MetaWorldConfig.model_validate(manifest.environments.get("metaworld", {}))
 
 
 def evaluate_checkpoint(
@@ -64,14 +88,9 @@ def evaluate_checkpoint(
 ) -> Evaluation:
     folder = locate(checkpoint, future_head=False)
     manifest = load_manifest(folder)
-    if "metaworld" not in manifest.acts_for:
-        raise ValueError(
-            f"{checkpoint} was not trained on Meta-World: train one that is with `thinkworld demo`."
-        )
-    world = MetaWorldConfig.model_validate(manifest.environments.get("metaworld", {}))
-    tasks = tasks or DEMO_TASKS
+    world, tasks = stored_metaworld(manifest, checkpoint), tasks or trained_tasks(manifest)
     world.check_tasks(tasks)
-    workers = _workers(len(tasks) * episodes, machine)
+    workers = default_workers(len(tasks) * episodes, machine)
     outcomes: list[bool] = []
     with progress_bar("evaluation", len(tasks) * episodes) as advance:
 
@@ -79,7 +98,9 @@ def evaluate_checkpoint(
             outcomes.append(rollout.success)
             advance(f"{sum(outcomes)} succeeded")
 
-        policy = partial(_policy, folder, str(machine.device), max(1, machine.cores // workers))
+        policy = partial(
+            load_policy, folder, "metaworld", str(machine.device), max(1, machine.cores // workers)
+        )
         return evaluate(
             policy,
             world,
@@ -92,10 +113,10 @@ def evaluate_checkpoint(
         )
 
 
-def _policy(folder: Path, device: str, threads: int) -> Policy:
+def load_policy(folder: Path, embodiment: str, device: str, threads: int, seed: int = 0) -> Policy:
     torch.set_num_threads(min(threads, torch.get_num_threads()))
-    return Policy.from_pretrained(folder, "metaworld", device=device)
+    return Policy.from_pretrained(folder, embodiment, device=device, seed=seed)
 
 
-def _workers(episodes: int, machine: Machine) -> int:
+def default_workers(episodes: int, machine: Machine) -> int:
     return max(1, min(machine.cores, 8, episodes // _EPISODES_PER_WORKER))

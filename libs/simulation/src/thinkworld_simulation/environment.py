@@ -3,12 +3,13 @@
 import zlib
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_episodes.types import Image
+from thinkworld_simulation.shifts import Shift
 
 
 class Environment(Protocol):
@@ -17,8 +18,8 @@ class Environment(Protocol):
     @property
     def instruction(self) -> str: ...
 
-    def reset(self, scene: np.random.Generator) -> None:
-        """Draws a scene. Nothing that came before may affect it."""
+    def reset(self, scene: np.random.Generator, episode: int, /) -> None:
+        """Draws a scene, or takes the stored one numbered `episode`. Nothing that came before may affect it."""
 
     def step(self, action: NDArray[np.floating]) -> bool:
         """Executes one action and tells whether the task succeeded during it."""
@@ -39,17 +40,36 @@ class World(Protocol):
     """A picklable description of a simulator, from which each worker builds its environments."""
 
     @property
-    def fps(self) -> int: ...
+    def shift(self) -> Shift: ...
 
     @property
-    def max_steps(self) -> int:
-        """Actions after which an episode has failed."""
+    def fps(self) -> float:
+        """Actions in one second of the policy's clock."""
+
+    @property
+    def video_fps(self) -> int:
+        """Actions in one simulated second."""
 
     @property
     def action_names(self) -> tuple[str, ...]: ...
 
     def check_tasks(self, tasks: Sequence[str]) -> None:
         """Raises ValueError unless `tasks` names distinct tasks of this world, at least one."""
+
+    def check_episodes(self, task: str, episodes: int) -> None:
+        """Raises ValueError if `task` has fewer different scenes."""
+
+    def step_cap(self, task: str) -> int:
+        """Actions after which an episode has failed."""
+
+    def shifted(self, shift: Shift) -> "World":
+        """The same world under `shift`, with the same task names."""
+
+    def why_not(self, task: str) -> str | None:
+        """Why `task` cannot run under this world's shift, or None if it can."""
+
+    def settings(self) -> dict[str, Any]:
+        """All that a score depends on, as JSON."""
 
     def make(self, task: str) -> Environment: ...
 

@@ -2,7 +2,7 @@
 
 import pickle
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Protocol
@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thinkworld_episodes.types import Observation
-from thinkworld_simulation.environment import Stream, World, check_seed, generator
+from thinkworld_simulation.environment import Environment, Stream, World, check_seed, generator
 from thinkworld_simulation.scores import Evaluation, Rollout, Score
+from thinkworld_simulation.shifts import Shift
 from thinkworld_simulation.workers import CurrentEnvironment, check_count, run_episodes
 
 
@@ -25,18 +26,22 @@ class Policy(Protocol):
 
 
 class _Evaluator:
-    def __init__(self, make_policy: Callable[[], Policy], world: World, seed: int, videos: int) -> None:
-        self._make_policy, self._world, self._seed, self._videos = make_policy, world, seed, videos
-        self._environments = CurrentEnvironment(world.make)
+    def __init__(
+        self, make_policy: Callable[[], Policy], worlds: Mapping[Shift, World], seed: int, videos: int
+    ) -> None:
+        self._make_policy, self._worlds, self._seed, self._videos = make_policy, worlds, seed, videos
+        self._environments = CurrentEnvironment(self._make)
+
+    def _make(self, shift: Shift, task: str) -> Environment:
+        return self._worlds[shift].make(task)
 
     @cached_property
     def _policy(self) -> Policy:
         return self._make_policy()
 
-    def _plan(self, observation: Observation) -> NDArray[np.float64]:
+    def _plan(self, observation: Observation, names: tuple[str, ...]) -> NDArray[np.float64]:
         """The first half of the policy's chunk."""
         chunk = np.array(self._policy.infer(observation), dtype=np.float64)
-        names = self._world.action_names
         if chunk.ndim != 2 or len(chunk) == 0 or chunk.shape[1] != len(names):
             raise ValueError(
                 f"the policy returned actions of shape {chunk.shape}; this simulator takes "
@@ -46,30 +51,67 @@ class _Evaluator:
             raise ValueError("the policy returned NaN or infinite actions; check whether training diverged")
         return chunk[: max(1, len(chunk) // 2)]
 
-    def run(self, task: str, episode: int) -> Rollout:
+    def run(self, shift: Shift, task: str, episode: int) -> Rollout:
         self._policy.reset()
-        environment = self._environments.get(task)
-        environment.reset(generator(Stream.EVALUATION, self._seed, task, episode))
+        world, environment = self._worlds[shift], self._environments.get(shift, task)
+        # The shift is no part of the key, so that its scenes pair with the unshifted ones.
+        environment.reset(generator(Stream.EVALUATION, self._seed, task, episode), episode)
         frames = [environment.video_frame()] if episode < self._videos else []
         plan: deque[NDArray[np.float64]] = deque()
         success, steps = False, 0
-        while not success and steps < self._world.max_steps:
+        while not success and steps < world.step_cap(task):
             if not plan:
                 observation = Observation(
                     images=environment.pictures(),
                     instruction=environment.instruction,
                     state=environment.state(),
-                    time=steps / self._world.fps,
+                    time=steps / world.fps,
                 )
-                plan.extend(self._plan(observation))
+                plan.extend(self._plan(observation, world.action_names))
             success = environment.step(plan.popleft())
             steps += 1
             if frames:
                 frames.append(environment.video_frame())
-        return Rollout(task, episode, success, steps, np.stack(frames) if frames else None)
+        film = np.stack(frames) if frames else None
+        return Rollout(task, episode, bool(success), steps, film, shift, environment.instruction)
 
     def close(self) -> None:
         self._environments.close()
+
+
+def roll_out(
+    make_policy: Callable[[], Policy],
+    worlds: Mapping[Shift, World],
+    jobs: Iterable[tuple[Shift, str, int]],
+    seed: int,
+    workers: int,
+    videos: int,
+) -> Generator[Rollout, None, None]:
+    """Each job is a shift, a task and an episode's number, and its outcome depends on no other job."""
+    return run_episodes(_Evaluator(make_policy, worlds, seed, videos), jobs, workers)
+
+
+def check_run(
+    make_policy: Callable[[], Policy],
+    world: World,
+    tasks: Sequence[str],
+    episodes: int,
+    seed: int,
+    workers: int,
+    videos: int,
+) -> None:
+    world.check_tasks(tasks)
+    check_seed(seed)
+    check_count("episodes", episodes, 1)
+    check_count("workers", workers, 1)
+    check_count("videos", videos, 0)
+    if workers > 1:
+        try:
+            pickle.dumps(make_policy)
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ValueError(
+                "make_policy cannot be sent to workers; pass a top-level function, or a partial of one"
+            ) from error
 
 
 def evaluate(
@@ -89,23 +131,16 @@ def evaluate(
     samples should seed itself in `reset`, or its score will depend on `workers`. The first `videos`
     episodes of each task are filmed. `on_episode` is called in this process, in order.
     """
-    world.check_tasks(tasks)
-    check_seed(seed)
-    check_count("episodes", episodes, 1)
-    check_count("workers", workers, 1)
-    check_count("videos", videos, 0)
-    if workers > 1:
-        try:
-            pickle.dumps(make_policy)
-        except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise ValueError(
-                "make_policy cannot be sent to workers; pass a top-level function, or a partial of one"
-            ) from error
+    check_run(make_policy, world, tasks, episodes, seed, workers, videos)
+    for task in tasks:
+        if why := world.why_not(task):
+            raise ValueError(f"{task} cannot run under the {world.shift} shift: {why}")
+        world.check_episodes(task, episodes)
     mujoco_version = world.mujoco_version()
 
     rollouts: dict[str, list[Rollout]] = {task: [] for task in tasks}
-    jobs = ((task, episode) for task in tasks for episode in range(episodes))
-    with closing(run_episodes(_Evaluator(make_policy, world, seed, videos), jobs, workers)) as results:
+    jobs = ((world.shift, task, episode) for task in tasks for episode in range(episodes))
+    with closing(roll_out(make_policy, {world.shift: world}, jobs, seed, workers, videos)) as results:
         for rollout in results:
             rollouts[rollout.task].append(rollout)
             if on_episode is not None:
@@ -114,7 +149,7 @@ def evaluate(
         [rollout for task in tasks for rollout in rollouts[task]],
         tasks={task: Score.of(rollouts[task]) for task in tasks},
         seed=seed,
-        max_steps=world.max_steps,
+        max_steps=max(map(world.step_cap, tasks)),
         mujoco_version=mujoco_version,
         videos={task: tuple(rollouts[task][:videos]) for task in tasks if videos},
     )

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
+from thinkworld_simulation.shifts import Shift
+
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -33,6 +35,8 @@ class Rollout:
     steps: int
     frames: NDArray[np.uint8] | None = None
     """`[steps + 1, size, size, 3]` for episodes that were filmed."""
+    shift: Shift = "none"
+    instruction: str = ""
 
 
 class Score(BaseModel):

@@ -24,7 +24,8 @@ _AHEAD = 8
 class Runner(Protocol[Result]):
     """Picklable until its first episode; after that it may hold a simulator and a policy."""
 
-    def run(self, task: str, episode: int) -> Result: ...
+    @property
+    def run(self) -> Callable[..., Result]: ...
 
     def close(self) -> None: ...
 
@@ -32,14 +33,14 @@ class Runner(Protocol[Result]):
 class CurrentEnvironment(Generic[Kind]):
     """Keeps the latest task's environment: each takes long to build and is too large to keep fifty."""
 
-    def __init__(self, make: Callable[[str], Kind]) -> None:
+    def __init__(self, make: Callable[..., Kind]) -> None:
         self._make = make
-        self._open: dict[str, Kind] = {}
+        self._open: dict[tuple[str, ...], Kind] = {}
 
-    def get(self, task: str) -> Kind:
+    def get(self, *task: str) -> Kind:
         if task not in self._open:
             self.close()
-            self._open[task] = self._make(task)
+            self._open[task] = self._make(*task)
         return self._open[task]
 
     def close(self) -> None:
@@ -64,14 +65,14 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _run(task: str, episode: int) -> Any:
-    return _runner.run(task, episode)
+def _run(*job: Any) -> Any:
+    return _runner.run(*job)
 
 
 def run_episodes(
-    runner: Runner[Result], jobs: Iterable[tuple[str, int]], workers: int
+    runner: Runner[Result], jobs: Iterable[tuple[Any, ...]], workers: int
 ) -> Generator[Result, None, None]:
-    """Yields `runner.run(task, episode)` for each job, in order. One worker means this process."""
+    """Yields `runner.run(*job)` for each job, in order. One worker means this process."""
     if workers == 1:
         with closing(runner):
             yield from starmap(runner.run, jobs)

@@ -14,7 +14,7 @@ from thinkworld_simulation.opengl import open_context
 Robot = Literal["whole", "gripper", "none"]
 """How much of the robot a picture shows."""
 
-_DRAWN_GROUPS = 3  # MuJoCo draws groups 0 to 2 unless told otherwise.
+DRAWN_GROUPS = 3  # MuJoCo draws groups 0 to 2 unless told otherwise.
 _GRIPPER_GROUP, _HIDDEN_GROUP, _ARM_GROUP = 3, 4, 5
 _PALM_SIZE = np.array([0.025, 0.04, 0.02])
 _PALM_COLOUR = np.array([0.2, 0.3, 0.7, 1], np.float32)
@@ -31,7 +31,7 @@ def group_robot(model: mujoco.MjModel) -> None:
     base, hand = model.body("base").id, model.body("hand").id
     for groups, bodies in (model.geom_group, model.geom_bodyid), (model.site_group, model.site_bodyid):
         for index, body in enumerate(bodies):
-            if groups[index] >= _DRAWN_GROUPS:
+            if groups[index] >= DRAWN_GROUPS:
                 groups[index] = _HIDDEN_GROUP
             elif _descends_from(model, body, base):
                 groups[index] = _GRIPPER_GROUP if _descends_from(model, body, hand) else _ARM_GROUP

@@ -4,12 +4,14 @@ import difflib
 import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
+from thinkworld_simulation.metaworld.shifts import why_not
 from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
 from thinkworld_simulation.opengl import load_mujoco
+from thinkworld_simulation.shifts import Shift
 
 if TYPE_CHECKING:
     from thinkworld_simulation.metaworld.environment import MetaWorldEnvironment
@@ -40,6 +42,7 @@ class MetaWorldConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     fps: ClassVar[int] = 80 // ACTION_REPEAT
+    video_fps: ClassVar[int] = fps
     robot_type: ClassVar[str] = "metaworld"
     state_names: ClassVar[tuple[str, ...]] = ("x", "y", "z", "gripper")
     action_names: ClassVar[tuple[str, ...]] = ("dx", "dy", "dz", "gripper")
@@ -58,6 +61,25 @@ class MetaWorldConfig(BaseModel):
     max_steps: int = Field(default=STEP_LIMIT, ge=1, le=STEP_LIMIT)
     """Actions per episode. The default is Meta-World's own limit of 500 simulator steps."""
 
+    @property
+    def shift(self) -> Shift:
+        return "none"
+
+    def shifted(self, shift: Shift) -> "MetaWorldConfig":
+        return _Shifted.model_validate(self.model_dump() | {"under": shift})
+
+    def why_not(self, task: str) -> str | None:
+        return why_not(task, self.shift)
+
+    def step_cap(self, task: str) -> int:
+        return self.max_steps
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def check_episodes(self, task: str, episodes: int) -> None:
+        """Scenes are drawn afresh, so there is no limit."""
+
     def check_tasks(self, tasks: Sequence[str]) -> None:
         if isinstance(tasks, str) or not tasks:
             raise ValueError(f"tasks is {tasks!r}; give a list of names, such as ['reach', 'push']")
@@ -70,16 +92,28 @@ class MetaWorldConfig(BaseModel):
 
     def make(self, task: str) -> "MetaWorldEnvironment":
         self.check_tasks([task])
+        if why := self.why_not(task):
+            raise ValueError(f"{task} cannot run under the {self.shift} shift: {why}")
         _require_metaworld()
         load_mujoco()
         # Imported here because MuJoCo is optional, and reads its back end on import.
-        from thinkworld_simulation.metaworld.environment import MetaWorldEnvironment
+        from thinkworld_simulation.metaworld.shifted import ENVIRONMENTS
 
-        return MetaWorldEnvironment(task, self)
+        return ENVIRONMENTS[self.shift](task, self)
 
     def mujoco_version(self) -> str:
         _require_metaworld()
         return importlib.metadata.version("mujoco")
+
+
+class _Shifted(MetaWorldConfig):
+    """Apart from its parent, so that no recipe or checkpoint can hold a shift."""
+
+    under: Shift
+
+    @property
+    def shift(self) -> Shift:
+        return self.under
 
 
 def _require_metaworld() -> None:

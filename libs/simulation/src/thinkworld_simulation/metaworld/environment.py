@@ -14,7 +14,7 @@ from thinkworld_simulation.metaworld.config import ACTION_REPEAT, MetaWorldConfi
 from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
 
 _SPECTATOR = View(look_at=(0, 0.68, 0.15), distance=1.1, azimuth=165, elevation=-25, field_of_view=42)
-_JUDGED_AT_FINGERTIPS = ("reach", "reach-wall")
+JUDGED_AT_FINGERTIPS = ("reach", "reach-wall")
 """Their experts bring the hand to the goal, which leaves the fingertips 45 mm below it, of 50 allowed.
 
 An imitator would have no room for error, so these experts are told to bring the fingertips there.
@@ -40,7 +40,7 @@ class MetaWorldEnvironment:
         self._body_positions = simulator.model.body_pos.copy()
         self._site_positions = simulator.model.site_pos.copy()
 
-    def reset(self, scene: np.random.Generator) -> None:
+    def reset(self, scene: np.random.Generator, episode: int = 0) -> None:
         simulator = self._simulator
         # Resets write into the model, so without this a scene would depend on the one before it.
         simulator.model.body_pos[:] = self._body_positions
@@ -56,13 +56,17 @@ class MetaWorldEnvironment:
         success = False
         for _ in range(ACTION_REPEAT):
             self._observation, _, _, _, info = self._simulator.step(command)
-            success |= bool(info["success"])
+            success |= self._succeeded(bool(info["success"]))
         return success
+
+    def _succeeded(self, usual: bool) -> bool:
+        """`usual` is Meta-World's verdict on the latest simulator step."""
+        return usual
 
     def expert_action(self) -> NDArray[np.float32]:
         """What Meta-World's scripted expert would do now. It knows where the objects and the goal are."""
         observation = self._observation.copy()  # Some experts write into their argument.
-        if self._task in _JUDGED_AT_FINGERTIPS:
+        if self._task in JUDGED_AT_FINGERTIPS:
             observation[-3:] += observation[:3] - self._simulator.tcp_center
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Constant.s. may be too high")
