@@ -21,7 +21,7 @@ from paper_model import Generated, arguments, clock, describe, paper_model, smal
 from thinkworld_policy import Batch, ThinkWorld
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import Steps
-from thinkworld_trainer.loop import begin, take_step
+from thinkworld_trainer.loop import begin, end, take_step
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.recipe import load_recipe
 from thinkworld_trainer.stages.rl import Rl
@@ -36,6 +36,8 @@ STAGES = {
 }
 COD_TOKENS = 32
 """A random model would stop at its first token, so RL's is made to say this many."""
+SMALL_CARD = 22.5 * 2**30
+"""What a 24 GB card leaves to torch. `finetune` is held to it."""
 SETTINGS = {
     "action_sft": ["action_sft.current_view=0"],
     "rl": [f"rl.max_cod_tokens={COD_TOKENS}"],
@@ -80,7 +82,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed; on a GPU two more warm up")
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="as in thinkworld train"
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="for the paper recipe"
     )
     parser.add_argument(
         "--peak-tflops", type=float, default=989.4, help="by default an H100 SXM's dense BF16"
@@ -106,7 +108,8 @@ def main() -> None:
         kind, tuning = STAGES[name], name == "finetune"
         settings = [f"{kind.name}.batch={options.batch}", *SETTINGS.get(name, ())]
         settings += [f"rl.replay_batch={max(1, options.batch // 2)}"] * (kind is Rl)
-        recipe = load_recipe("finetune" if tuning else "paper", overrides=settings + options.set)
+        settings += [] if tuning else options.set
+        recipe = load_recipe("finetune" if tuning else "paper", overrides=settings)
         machine = Machine(recipe.machine, device)
         features = features or Features(model.manifest.target, machine)
         robots = Generated().mixture({"actions"})
@@ -116,6 +119,10 @@ def main() -> None:
         stage = kind(getattr(recipe, kind.name), data, recipe.augmentation, machine, seed=0)
         if kind is Rl:
             talk_motion(model)
+        if gpu:
+            torch.cuda.empty_cache()
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, SMALL_CARD / total) if tuning else 1.0)
         engine = begin(stage, model, recipe.optimizer)
         steps = Steps(stage.streams("train"), model.processor, 32, machine)
         loaded = list(steps.load(range(2 * gpu + options.steps), machine.workers))
@@ -135,7 +142,7 @@ def main() -> None:
             row["utilisation"] = flops / seconds / (options.peak_tflops * 1e12)
         print(f"{name:12}" + "".join(f"{key} {value:<12.4g}" for key, value in row.items()), flush=True)
         results[name] = row
-        stage.end(model)
+        end(stage, model, engine)
         model.backbone.vlm.lm_head.bias = None
         del engine, stage
         gc.collect()

@@ -134,3 +134,16 @@ def test_tokens_are_drawn_in_proportion_to_their_probability(talker, make_sample
     assert closed.float().mean() == pytest.approx(
         thoughts.log_probs.flatten()[closed][0].exp().item(), abs=0.002
     )
+
+
+def test_rounding_frozen_weights_changes_no_result_and_is_undone(make_model, make_sample):
+    model = make_model().requires_grad_(False)
+    model.bf16 = True
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    prompts = batch_of(model, make_sample()).prompts
+    expected = model.read(prompts).keys
+    model.backbone.round_frozen()
+    assert model.backbone.language.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    torch.testing.assert_close(model.read(prompts).keys, expected, atol=0, rtol=0)
+    model.backbone.restore_frozen()
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)

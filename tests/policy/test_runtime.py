@@ -90,7 +90,7 @@ def test_cached_history_features_change_nothing_and_stay_bounded(model, make_sam
         np.testing.assert_array_equal(
             policy.infer(observation), stateless.infer(replace(observation, history=history))
         )
-    assert [len(picture.frames) for picture in encoded] == [2, 1, 1], "one new pair, and the two views"
+    assert [len(picture.frames) for picture in encoded] == [1, 1, 2], "the two views, and one new pair"
     assert len(policy._episodes[0].seen) == 3
 
 

@@ -61,8 +61,7 @@ def run_stage(
                 raise Stopped(
                     f"Stopped and saved at {stage.name} step {step}. Run the same command to go on."
                 )
-    engine.close()
-    stage.end(model)
+    end(stage, model, engine)
 
 
 def begin(stage: Stage, model: ThinkWorld, optimizer: OptimizerConfig) -> Engine:
@@ -81,7 +80,17 @@ def begin(stage: Stage, model: ThinkWorld, optimizer: OptimizerConfig) -> Engine
         model.backbone.compile(dynamic=True)
     model.backbone.checkpointing = model.expert.checkpointing = machine.config.activation_checkpointing
     kind = ZeroEngine if uses_zero(optimizer, machine) else Engine
-    return kind(model, unfreeze(stage, model), optimizer, machine)
+    parts = unfreeze(stage, model)
+    if model.bf16:
+        model.backbone.round_frozen()
+    return kind(model, parts, optimizer, machine)
+
+
+def end(stage: Stage, model: ThinkWorld, engine: Engine) -> None:
+    """Leaves the model ready to be saved."""
+    engine.close()
+    model.backbone.restore_frozen()
+    stage.end(model)
 
 
 def unfreeze(stage: Stage, model: ThinkWorld) -> Parts:

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from importlib.util import find_spec
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,7 +17,7 @@ from thinkworld_policy.backbones.attention import Packing
 from thinkworld_policy.batch import lay_side_by_side
 from thinkworld_policy.graphs import Graphed
 from thinkworld_policy.model import ThinkWorld
-from thinkworld_policy.prompt import Picture, Prompt
+from thinkworld_policy.prompt import Picture, Prompt, resize
 
 _SPARE_TOKENS = 32
 """A graph has room for an instruction at least this much longer than the one that it was captured for."""
@@ -27,7 +28,9 @@ class Actor:
 
     def __init__(self, model: ThinkWorld, *, graphs: bool, compiled: bool) -> None:
         self.model, self.lock = model, threading.Lock()
-        self.graphs = graphs and model.device.type == "cuda"
+        self._device = model.device
+        self._cuda = self._device.type == "cuda"
+        self.graphs = graphs and self._cuda
         compiled = compiled and self.graphs and bool(find_spec("triton") and shutil.which("cc"))
         if compiled:
             model.backbone.compile(dynamic=False)
@@ -46,13 +49,18 @@ class Actor:
         self.path = ", ".join([str(model.device), dtype, *how])
 
     def on_device(self) -> torch.cuda.device | nullcontext[None]:
-        return torch.cuda.device(self.model.device) if self.model.device.type == "cuda" else nullcontext()
+        return torch.cuda.device(self._device) if self._cuda else nullcontext()
 
     def see(self, pictures: Sequence[Picture]) -> list[Tensor]:
         """`[levels, tokens, width]` for each."""
         features: list[Tensor] = []
-        for _, alike in groupby(pictures, key=lambda picture: (len(picture.frames), picture.size)):
-            pixels = torch.stack([picture.pixels(device=self.model.device) for picture in alike])
+        for (count, _, size), alike in groupby(
+            pictures, lambda p: (len(p.frames), p.frames[0].shape, p.size)
+        ):
+            frames = [frame for picture in alike for frame in picture.frames]
+            raw = torch.empty(len(frames), *frames[0].shape, dtype=torch.uint8, pin_memory=self._cuda)
+            np.stack(frames, out=raw.numpy())
+            pixels = resize(self._upload(raw).permute(0, 3, 1, 2), size).unflatten(0, (-1, count))
             features += self._see(pixels).chunk(len(pixels), dim=1)
         return features
 
@@ -77,10 +85,7 @@ class Actor:
         ids, positions, real = (F.pad(x, (0, length - x.shape[-1])) for x in (ids, positions, real))
         spans = [(row * length, span) for row, prompt in enumerate(prompts) for span in prompt.spans]
         slots = torch.cat([torch.arange(start + span.start, start + span.stop) for start, span in spans])
-        ids, slots, *rest = (
-            x.to(self.model.device, non_blocking=True)
-            for x in (ids, slots, positions, real, noise, mask, *previous)
-        )
+        ids, slots, *rest = (self._upload(x) for x in (ids, slots, positions, real, noise, mask, *previous))
         return self._act(
             self.model.backbone.embed(ids.flatten(), torch.cat(list(features), dim=1), slots), *rest
         )
@@ -92,3 +97,9 @@ class Actor:
         packing = Packing((real.shape[0], real.shape[1]))
         keys, values = self.model.backbone.prefill(inputs, positions.flatten(1), packing)
         return self.model.expert.sample(keys, values, noise, mask, real, previous=Continuation(*previous))
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """From pinned memory, so that the host goes on preparing the next input while the GPU works."""
+        return (tensor.contiguous().pin_memory() if self._cuda else tensor).to(
+            self._device, non_blocking=True
+        )

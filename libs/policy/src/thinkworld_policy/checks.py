@@ -29,10 +29,13 @@ def checked(observation: Observation, embodiment: Embodiment) -> Observation:
         raise ValueError(f"The instruction must be text of 1 to {MAX_INSTRUCTION} characters.")
     if time is not None and not (isinstance(time, int | float | np.number) and 0 <= time < math.inf):
         raise ValueError(f"The time is {time!r}: give the seconds since the episode began.")
+    history = tuple(_image(image, "a history frame") for image in observation.history)
+    if len({frame.shape for frame in history}) > 1:
+        raise ValueError("The history frames differ in size: give frames of the main camera alone.")
     return replace(
         observation,
         images={name: _image(image, f"camera {name!r}") for name, image in observation.images.items()},
-        history=tuple(_image(image, "a history frame") for image in observation.history),
+        history=history,
         state=_state(observation.state, embodiment),
     )
 

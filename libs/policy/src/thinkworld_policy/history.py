@@ -15,6 +15,11 @@ class History:
     def recall(self, observation: Observation) -> Observation:
         """The observation with its time and its history, unless it brings its own."""
         now = self._time(observation)
+        shape = observation.images[self._embodiment.cameras[0]].shape
+        if self._seen and self._seen[-1][1].shape != shape:
+            raise ValueError(
+                f"The main camera's size changed to {list(shape)}: call reset() between episodes."
+            )
         frames = observation.history or tuple(frame for _, frame in self._pick(now))
         return replace(observation, history=frames, time=now)
 

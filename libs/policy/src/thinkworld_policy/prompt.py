@@ -22,26 +22,27 @@ class Picture:
     frames: tuple[Image, ...]
     size: tuple[int, int]
 
-    def pixels(self, augmentation: Augmentation | None = None, device: torch.device | None = None) -> Tensor:
+    def pixels(self, augmentation: Augmentation | None = None) -> Tensor:
         """uint8 `[frames, 3, height, width]`."""
         resized = []
         for frame in self.frames:
             # torch wants positive strides and a writable array; the permuted view resizes fastest.
-            raw = torch.from_numpy(np.require(frame, requirements=["C", "W"]))
-            view = raw.to(device, non_blocking=True).permute(2, 0, 1)[None]
+            view = torch.from_numpy(np.require(frame, requirements=["C", "W"])).permute(2, 0, 1)[None]
             if augmentation:
                 view = augmentation.crop(view)
-            resized.append(view if view.shape[-2:] == self.size else resize(view, self.size))
+            resized.append(resize(view, self.size))
         stacked = torch.cat(resized) if len(resized) > 1 else resized[0]
         return augmentation.distort(stacked) if augmentation else stacked
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
     """Antialiased bicubic, as transformers' processors resize."""
+    if frames.shape[-2:] == size:
+        return frames
     if frames.is_cpu:
         return F.interpolate(frames, size, mode="bicubic", antialias=True)
     # Only the CPU has a kernel for bytes. It resizes across and then down, and rounds after each pass.
-    exact = frames.float()
+    exact = frames.to(torch.float32, memory_format=torch.contiguous_format)
     for after in (frames.shape[-2], size[1]), size:
         exact = F.interpolate(exact, after, mode="bicubic", antialias=True).round_().clamp_(0, 255)
     return exact.byte()

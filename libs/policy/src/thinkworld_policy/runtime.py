@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from action_expert import continuation
+from action_expert import Continuation, continuation
 from action_expert.packing import pack_linears
 from thinkworld_episodes import Embodiment, Image, Observation
 from thinkworld_policy.actor import Actor
@@ -139,13 +139,6 @@ class Policy:
             self.warm_up(given[0])
 
         scale, channels = model.processor.scale(body, "actions"), len(body.action_names)
-        shape = (body.steps, model.expert.config.action_width)
-        earlier = torch.zeros(count, 0 if remaining is None else remaining.shape[1], shape[1])
-        if remaining is not None:
-            earlier[..., :channels] = torch.from_numpy(scale.normalize(remaining))
-        previous = continuation(earlier, committed, body.steps)
-        noise = np.stack([episode.rng.standard_normal(shape, dtype=np.float32) for episode in episodes])
-        mask = (torch.arange(shape[1]) < channels).expand(count, *shape)
         with self._actor.lock, self._actor.on_device():
             features = []
             for episode, prompt, own, full in zip(episodes, prompts, given, recalled, strict=True):
@@ -153,7 +146,7 @@ class Policy:
                 features += self._features(
                     episode, prompt, len(own.images), () if own.history else full.history
                 )
-            chunk = self._actor(prompts, features, torch.from_numpy(noise), mask, previous)
+            chunk = self._actor(prompts, features, *self._sampler_inputs(episodes, remaining, committed))
             actions = chunk[..., :channels].cpu().numpy()
         if not np.isfinite(actions).all():
             raise ValueError(
@@ -165,12 +158,28 @@ class Policy:
         self._episodes = episodes
         return scale.denormalize(actions.clip(-1, 1))
 
+    def _sampler_inputs(
+        self, episodes: Sequence[_Episode], remaining: NDArray[np.float32] | None, committed: int
+    ) -> tuple[Tensor, Tensor, Continuation]:
+        body, count, channels = self.embodiment, len(episodes), len(self.embodiment.action_names)
+        shape = (body.steps, self.model.expert.config.action_width)
+        earlier = torch.zeros(count, 0 if remaining is None else remaining.shape[1], shape[1])
+        if remaining is not None:
+            earlier[..., :channels] = torch.from_numpy(
+                self.model.processor.scale(body, "actions").normalize(remaining)
+            )
+        previous = continuation(earlier, committed, body.steps)
+        noise = np.stack([episode.rng.standard_normal(shape, dtype=np.float32) for episode in episodes])
+        mask = (torch.arange(shape[1]) < channels).expand(count, *shape)
+        return torch.from_numpy(noise), mask, previous
+
     def _features(
         self, episode: _Episode, prompt: Prompt, views: int, cacheable: Sequence[Image]
     ) -> list[Tensor]:
         # A window that slides by one frame pairs its frames the other way round. Both pairings stay cached
         # while their frames are in the history, so each slide costs one new pair.
         seen, features = dict(episode.seen), []
+        current = self._actor.see(prompt.pictures[-views:])  # First, to keep a GPU busy during the rest.
         for picture in prompt.pictures[:-views]:
             key = tuple(map(id, picture.frames))
             if key not in seen:
@@ -178,7 +187,7 @@ class Policy:
             features.append(seen[key][1])
         alive = set(map(id, cacheable))
         episode.seen = {key: entry for key, entry in seen.items() if alive.issuperset(key)}
-        return features + self._actor.see(prompt.pictures[-views:])
+        return features + current
 
     def _new_episode(self) -> _Episode:
         history = History(self.embodiment, self.model.manifest.prompt.history_frames)

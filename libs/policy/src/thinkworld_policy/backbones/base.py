@@ -64,6 +64,7 @@ class Backbone(nn.Module, ABC):
         self.kv_width: int = language.config.num_key_value_heads * self.head_width
         self._compile: Callable[[Layer], Layer] | None = None
         self._compiled: dict[Layer, Layer] = {}
+        self._originals: list[tuple[Any, Tensor]] = []
         self.checkpointing = False
         """Recompute each layer in the backward pass rather than keep its activations."""
 
@@ -141,6 +142,21 @@ class Backbone(nn.Module, ABC):
     def log_probs(self, hidden: Tensor) -> Tensor:
         """Over the whole vocabulary, in FP32."""
         return self.vlm.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
+
+    def round_frozen(self) -> None:
+        """Holds frozen matrices in BF16, as autocast would round them anyway, and their originals on the host."""
+        for module in self.modules():
+            if not isinstance(module, nn.Linear) or module is self.vlm.lm_head:  # That may be the embeddings.
+                continue
+            if not module.weight.requires_grad and module.weight.dtype == torch.float32:
+                self._originals.append((module.weight, module.weight.data.cpu()))
+                module.weight.data = module.weight.data.bfloat16()
+
+    def restore_frozen(self) -> None:
+        """Undoes `round_frozen`, bit for bit."""
+        while self._originals:
+            weight, original = self._originals.pop()
+            weight.data = original.to(weight.device)
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compiles one layer, which serves them all, with `torch.compile`'s arguments."""
