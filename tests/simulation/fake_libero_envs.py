@@ -1,5 +1,6 @@
 """`libero.libero.envs` of the fake. An episode succeeds once the hand has risen by its start state's number."""
 
+import os
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,6 +13,7 @@ class OffScreenRenderEnv:
         self.file, self.options, self.sim = bddl_file_name, options, self
         self.robots = [SimpleNamespace(gripper=SimpleNamespace(dof=1, current_action=np.ones(2)))]
         self.commands, self.furniture, self.drawn = [], [], 0
+        self.gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
         BUILT.append(self)
 
     def reset(self):

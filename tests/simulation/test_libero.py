@@ -86,6 +86,13 @@ def test_the_clock_runs_as_in_training_and_the_simulator_at_20_hz(fps, times):
     assert (simulator.options["control_freq"], len(simulator.commands)) == (20, 16)
 
 
+@pytest.mark.parametrize(("listed", "shown"), [("", None), ("-1", None), ("GPU-8f", None), ("2,3", "2,3")])
+def test_robosuite_sees_only_gpu_lists_that_it_can_parse(monkeypatch, listed, shown):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert run()[1].gpus == shown
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == listed
+
+
 def test_step_caps():
     for suite, cap in {"spatial": 220, "object": 280, "goal": 300, "long": 520}.items():
         _, simulator = run(task=libero_tasks([suite])[0], max_steps=None, image_size=16)

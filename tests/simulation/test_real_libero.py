@@ -48,13 +48,14 @@ def test_an_episode_after_another_equals_the_usual_loop_on_a_new_simulator():
         for action in [[0] * 6 + [-1]] * 2 + actions.tolist():
             seen = stock.step(action)[0]
         np.testing.assert_allclose(physics, stock.get_sim_state(), atol=1e-9)
+        # robosuite draws one 2 ms substep before a step ends, and we draw at its end.
+        drawn = stock.env._get_observations(force_update=True)
     rotation = quat2axisangle(seen["robot0_eef_quat"])
     np.testing.assert_allclose(
         state, [*seen["robot0_eef_pos"], *rotation, *seen["robot0_gripper_qpos"]], atol=1e-5
     )
-    # robosuite draws during a step's last few milliseconds, and we draw after them.
     for name, key in ("image", "agentview_image"), ("image2", "robot0_eye_in_hand_image"):
-        assert np.abs(pictures[name].astype(int) - seen[key][::-1, ::-1]).mean() < 1.5
+        np.testing.assert_array_equal(pictures[name], drawn[key][::-1, ::-1])
 
 
 @pytest.mark.parametrize(("shift", "words", "lit"), [("none", "on", True), ("task", "off", False)])
@@ -65,6 +66,10 @@ def test_success_follows_the_instruction(shift, words, lit):
     with closing(world.make(STOVE)) as environment:
         assert environment.instruction == f"turn {words} the stove"
         environment.reset(np.random.default_rng(0), 0)
+        first = environment.pictures()
         assert not environment.step(np.zeros(7))
         environment._simulator.sim.data.set_joint_qpos("flat_stove_1_button", 1.5 if lit else -0.004)
         assert environment.step(np.zeros(7))
+        environment.reset(np.random.default_rng(1), 1)
+        environment.reset(np.random.default_rng(0), 0)
+        np.testing.assert_equal(environment.pictures(), first)

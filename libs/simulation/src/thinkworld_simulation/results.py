@@ -43,7 +43,7 @@ class Benchmark(Score):
         for shift, reasons in self.left_out.items():
             for reason in dict.fromkeys(reasons.values()):
                 tasks = [task for task in reasons if reasons[task] == reason]
-                named = ", ".join(tasks) if shift in self.shifts else f"all {len(tasks)} tasks"
+                named = ", ".join(tasks) if shift in self.shifts else "every task"
                 lines.append(f"The {shift} shift leaves out {named}: {reason}.")
         return lines
 

@@ -1,6 +1,7 @@
 """One LIBERO task, seen as its datasets show it. Pictures are drawn only when asked for."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -81,7 +82,7 @@ def _build(files: TaskFiles) -> Any:
     # LIBERO prints, which would spoil --json, and on its first import asks where to keep datasets.
     keyboard, sys.stdin = sys.stdin, io.StringIO("n\n")
     try:
-        with redirect_stdout(sys.stderr), _global_seed(0):
+        with redirect_stdout(sys.stderr), _global_seed(0), _numbered_gpus():
             from libero.libero.envs import OffScreenRenderEnv
 
             return OffScreenRenderEnv(
@@ -100,6 +101,18 @@ def _build(files: TaskFiles) -> Any:
         ) from error
     finally:
         sys.stdin = keyboard
+
+
+@contextmanager
+def _numbered_gpus() -> Iterator[None]:
+    """robosuite draws on the first visible GPU, and crashes on a list that is empty, -1 or of UUIDs."""
+    name = "CUDA_VISIBLE_DEVICES"
+    usable = all(part.isdigit() for part in os.environ.get(name, "0").split(","))
+    hidden = {} if usable else {name: os.environ.pop(name)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 @contextmanager
