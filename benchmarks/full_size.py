@@ -12,6 +12,7 @@ Utilisation counts the matrix products that the samples need, without padding or
 
 import gc
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from thinkworld_policy import Batch, ThinkWorld
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import Steps
 from thinkworld_trainer.loop import begin, end, take_step
-from thinkworld_trainer.machine import Machine
+from thinkworld_trainer.machine import GROWING_SEGMENTS, Machine
 from thinkworld_trainer.recipe import load_recipe
 from thinkworld_trainer.stages.rl import Rl
 from thinkworld_trainer.stages.supervised import ActionSft, PostTrain, VlmSft
@@ -76,6 +77,7 @@ def talk_motion(model: ThinkWorld) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault(*GROWING_SEGMENTS)
     parser = arguments(__doc__, shrink=1)
     parser.add_argument("--depth", type=int, default=1, help="divides the number of layers alone")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))

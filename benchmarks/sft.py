@@ -35,12 +35,12 @@ BATCH = 8
 
 def main() -> None:
     parser = arguments(__doc__, shrink=4)
-    parser.add_argument("--steps", type=int, help="timed; 10 on a GPU, 2 on a CPU")
+    parser.add_argument("--steps", type=int, help="timed; 10 on a GPU, 4 on a CPU")
     parser.add_argument("--compile", action="store_true", help="our side, as machine.compile does")
     parser.add_argument("--cudnn", action="store_true", help="lets the stock side use cuDNN's attention")
     options = parser.parse_args()
     device, bf16, recipe = options.device, options.dtype == "bfloat16", Recipe()
-    warm_up, steps = (3, options.steps or 10) if device.type == "cuda" else (0, options.steps or 2)
+    warm_up, steps = (3, options.steps or 10) if device.type == "cuda" else (0, options.steps or 4)
     print(f"{describe(device)}, {options.dtype}, widths and depths divided by {options.shrink}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         model = paper_model(

@@ -41,7 +41,7 @@ class Data:
         """Those of up to 2,000 episodes of each source, evenly spread."""
         for source in self.sources:
             for episode in range(0, source.episodes, 1 + source.episodes // 2000):
-                yield from source.index.record(episode).texts
+                yield from source.instructions(episode)
 
     def mixture(
         self,

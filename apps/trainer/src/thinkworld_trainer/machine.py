@@ -16,6 +16,8 @@ from thinkworld_policy.model import ThinkWorld, has_bf16
 from thinkworld_trainer.settings import Settings
 
 T = TypeVar("T")
+GROWING_SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"
+"""Batches differ in length, which would otherwise leave gigabytes of GPU memory in unusable gaps."""
 
 
 class MachineConfig(Settings):
@@ -98,6 +100,7 @@ class Machine:
 @contextmanager
 def open_machine(config: MachineConfig) -> Iterator[Machine]:
     """Joins the other ranks if `torchrun` started several."""
+    os.environ.setdefault(*GROWING_SEGMENTS)
     if config.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("machine.device is cuda, but torch sees no GPU: check the driver, or set it to cpu.")
     device = torch.device("cpu")

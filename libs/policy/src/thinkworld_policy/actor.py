@@ -20,14 +20,14 @@ from thinkworld_policy.model import ThinkWorld
 from thinkworld_policy.prompt import Picture, Prompt, resize
 
 _SPARE_TOKENS = 32
-"""A graph has room for an instruction at least this much longer than the one that it was captured for."""
+"""The usual graph has room for an instruction at least this much longer than the first."""
 
 
 class Actor:
     """Shared by all the episodes that one set of weights serves. Hold `lock` while using it."""
 
     def __init__(self, model: ThinkWorld, *, graphs: bool, compiled: bool) -> None:
-        self.model, self.lock = model, threading.Lock()
+        self.model, self.lock = model, threading.RLock()
         self._device = model.device
         self._cuda = self._device.type == "cuda"
         self.graphs = graphs and self._cuda
@@ -54,41 +54,35 @@ class Actor:
     def see(self, pictures: Sequence[Picture]) -> list[Tensor]:
         """`[levels, tokens, width]` for each."""
         features: list[Tensor] = []
-        for (count, _, size), alike in groupby(
-            pictures, lambda p: (len(p.frames), p.frames[0].shape, p.size)
-        ):
+        for (count, shape, size), alike in groupby(pictures, _kind):
             frames = [frame for picture in alike for frame in picture.frames]
-            raw = torch.empty(len(frames), *frames[0].shape, dtype=torch.uint8, pin_memory=self._cuda)
+            raw = torch.empty(len(frames), *shape, dtype=torch.uint8, pin_memory=self._cuda)
             np.stack(frames, out=raw.numpy())
             pixels = resize(self._upload(raw).permute(0, 3, 1, 2), size).unflatten(0, (-1, count))
             features += self._see(pixels).chunk(len(pixels), dim=1)
         return features
 
-    def reserve(self, tokens: int) -> None:
-        """Makes prompts of up to this length, and somewhat longer, share one graph."""
-        if self.graphs and not any(tokens <= length for length in self._lengths):
-            self._lengths.append(tokens + _SPARE_TOKENS + -(tokens + _SPARE_TOKENS) % 64)
+    def __call__(self, prompts: Sequence[Prompt], features: Sequence[Tensor], *sampling: Tensor) -> Tensor:
+        """`features` are those of every picture of the prompts, in order, and `sampling` is passed to `act`."""
+        tokens = max(len(prompt.ids) for prompt in prompts)
+        if self.graphs and not self._lengths:
+            # Two graphs: one a little longer than the first prompt, and one that holds any other.
+            longest, usual = self.model.manifest.prompt.max_tokens, tokens + _SPARE_TOKENS
+            self._lengths = [min(longest, usual + -usual % 64), longest]
+            self._padded(longest, prompts, features, sampling)
+        length = next((length for length in self._lengths if length >= tokens), tokens)
+        return self._padded(length, prompts, features, sampling)
 
-    def __call__(
-        self,
-        prompts: Sequence[Prompt],
-        features: Sequence[Tensor],
-        noise: Tensor,
-        mask: Tensor,
-        previous: Continuation,
+    def _padded(
+        self, length: int, prompts: Sequence[Prompt], features: Sequence[Tensor], sampling: Sequence[Tensor]
     ) -> Tensor:
-        """`features` holds those of every picture of the prompts, in order."""
-        ids, positions, real = lay_side_by_side(prompts)
-        self.reserve(ids.shape[1])
-        length = next((length for length in self._lengths if length >= ids.shape[1]), ids.shape[1])
         # Attention is causal, so padding on the right changes nothing before it, and the expert masks it.
-        ids, positions, real = (F.pad(x, (0, length - x.shape[-1])) for x in (ids, positions, real))
+        ids, positions, real = (F.pad(x, (0, length - x.shape[-1])) for x in lay_side_by_side(prompts))
         spans = [(row * length, span) for row, prompt in enumerate(prompts) for span in prompt.spans]
         slots = torch.cat([torch.arange(start + span.start, start + span.stop) for start, span in spans])
-        ids, slots, *rest = (self._upload(x) for x in (ids, slots, positions, real, noise, mask, *previous))
-        return self._act(
-            self.model.backbone.embed(ids.flatten(), torch.cat(list(features), dim=1), slots), *rest
-        )
+        ids, slots, *rest = map(self._upload, (ids, slots, positions, real, *sampling))
+        inputs = self.model.backbone.embed(ids.flatten(), torch.cat(list(features), dim=1), slots)
+        return self._act(inputs, *rest)
 
     def act(
         self, inputs: Tensor, positions: Tensor, real: Tensor, noise: Tensor, mask: Tensor, *previous: Tensor
@@ -100,6 +94,9 @@ class Actor:
 
     def _upload(self, tensor: Tensor) -> Tensor:
         """From pinned memory, so that the host goes on preparing the next input while the GPU works."""
-        return (tensor.contiguous().pin_memory() if self._cuda else tensor).to(
-            self._device, non_blocking=True
-        )
+        source = tensor.contiguous().pin_memory() if self._cuda else tensor
+        return source.to(self._device, non_blocking=self._cuda)
+
+
+def _kind(picture: Picture) -> tuple[int, tuple[int, ...], tuple[int, int]]:
+    return len(picture.frames), picture.frames[0].shape, picture.size

@@ -54,8 +54,8 @@ def build_model(
         tokenizer = scratch_tokenizer(config.backbone, instructions, embodiments.values(), frames)
         backbone: Backbone = scratch_backbone(config.backbone, tokenizer)
     else:
-        tokenizer = open_text_tokenizer(config.backbone)
         backbone = open_backbone(config.backbone, weights=not config.random_weights)
+        tokenizer = open_text_tokenizer(config.backbone)
     known = tokenizer.get_vocab_size()
     vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
     _grow_vocabulary(backbone, known, vocabulary)

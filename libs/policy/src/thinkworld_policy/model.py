@@ -123,9 +123,10 @@ class ThinkWorld(nn.Module):
     def respond(self, context: Context, turns: Turns) -> Response:
         """Teacher-forces the turns. Logits are computed only where they are supervised."""
         hidden, _ = self.extend(context, turns.ids, turns.mask)
-        scores = self.next_log_probs(hidden[:, :, :-1][turns.supervised[:, :, 1:]])
-        chosen = scores.gather(1, turns.ids[turns.supervised][:, None])[:, 0]
-        log_probs = chosen.new_zeros(turns.ids.shape).masked_scatter(turns.supervised, chosen)
+        log_probs = torch.zeros_like(turns.ids, dtype=torch.float32)
+        if len(said := turns.ids[turns.supervised]):
+            scores = self.next_log_probs(hidden[:, :, :-1][turns.supervised[:, :, 1:]])
+            log_probs = log_probs.masked_scatter(turns.supervised, scores.gather(1, said[:, None]))
 
         states = hidden[turns.ids < 0]
         if len(states) == 0:

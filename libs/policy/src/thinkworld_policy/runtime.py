@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from action_expert import Continuation, continuation
+from action_expert import continuation
 from action_expert.packing import pack_linears
 from thinkworld_episodes import Embodiment, Image, Observation
 from thinkworld_policy.actor import Actor
@@ -100,12 +100,12 @@ class Policy:
         """Compiles and captures what calls with pictures of this size need. Otherwise the first call does."""
         observation = checked(observation, self.embodiment)
         sizes = frozenset((name, image.shape) for name, image in observation.images.items())
-        if self._actor.graphs and sizes not in self._actor.warm:
-            self._actor.warm.add(sizes)
-            history = (
-                observation.images[self.embodiment.cameras[0]],
-            ) * self.model.manifest.prompt.history_frames
-            self.fork().infer(replace(observation, history=history))
+        with self._actor.lock:
+            if self._actor.graphs and sizes not in self._actor.warm:
+                self._actor.warm.add(sizes)
+                main = observation.images[self.embodiment.cameras[0]]
+                history = (main,) * self.model.manifest.prompt.history_frames
+                self.fork().infer(replace(observation, history=history))
 
     def infer(
         self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
@@ -138,7 +138,6 @@ class Policy:
         if not self._episodes:
             self.warm_up(given[0])
 
-        scale, channels = model.processor.scale(body, "actions"), len(body.action_names)
         with self._actor.lock, self._actor.on_device():
             features = []
             for episode, prompt, own, full in zip(episodes, prompts, given, recalled, strict=True):
@@ -147,31 +146,29 @@ class Policy:
                     episode, prompt, len(own.images), () if own.history else full.history
                 )
             chunk = self._actor(prompts, features, *self._sampler_inputs(episodes, remaining, committed))
-            actions = chunk[..., :channels].cpu().numpy()
+            for episode, observation in zip(episodes, recalled, strict=True):
+                episode.history.remember(observation)  # While a GPU is still at work.
+            self._episodes = episodes
+            actions = chunk[..., : len(body.action_names)].cpu().numpy()
         if not np.isfinite(actions).all():
             raise ValueError(
                 "The model gave an action that is not finite: its checkpoint is damaged or diverged."
             )
-
-        for episode, observation in zip(episodes, recalled, strict=True):
-            episode.history.remember(observation)
-        self._episodes = episodes
-        return scale.denormalize(actions.clip(-1, 1))
+        return model.processor.scale(body, "actions").denormalize(actions.clip(-1, 1))
 
     def _sampler_inputs(
         self, episodes: Sequence[_Episode], remaining: NDArray[np.float32] | None, committed: int
-    ) -> tuple[Tensor, Tensor, Continuation]:
+    ) -> tuple[Tensor, ...]:
         body, count, channels = self.embodiment, len(episodes), len(self.embodiment.action_names)
         shape = (body.steps, self.model.expert.config.action_width)
         earlier = torch.zeros(count, 0 if remaining is None else remaining.shape[1], shape[1])
         if remaining is not None:
-            earlier[..., :channels] = torch.from_numpy(
-                self.model.processor.scale(body, "actions").normalize(remaining)
-            )
+            scale = self.model.processor.scale(body, "actions")
+            earlier[..., :channels] = torch.from_numpy(scale.normalize(remaining))
         previous = continuation(earlier, committed, body.steps)
         noise = np.stack([episode.rng.standard_normal(shape, dtype=np.float32) for episode in episodes])
         mask = (torch.arange(shape[1]) < channels).expand(count, *shape)
-        return torch.from_numpy(noise), mask, previous
+        return torch.from_numpy(noise), mask, *previous
 
     def _features(
         self, episode: _Episode, prompt: Prompt, views: int, cacheable: Sequence[Image]

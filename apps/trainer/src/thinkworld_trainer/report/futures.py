@@ -42,8 +42,8 @@ def draw_futures(
     grid = figure.subplots(4, _SAMPLES, subplot_kw={"xticks": [], "yticks": []})
     for i, column in enumerate(grid.T):
         one = slice(i, i + 1)
-        frames = [frame.pixels.permute(1, 2, 0) for frame in (batch.currents[i], batch.futures[i])]
-        maps = [colors[0].cpu() for colors in pca_colors(observed[one], imagined[one])]
+        frames = [frame.pixels.permute(1, 2, 0).numpy() for frame in (batch.currents[i], batch.futures[i])]
+        maps = [colors[0].numpy() for colors in pca_colors(observed[one], imagined[one])]
         for axes, picture in zip(column, [*frames, *maps], strict=True):
             axes.imshow(picture, aspect="auto")
         cosine = feature_metrics(imagined[one], observed[one], current[one])[0]
