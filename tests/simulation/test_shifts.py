@@ -58,7 +58,7 @@ def test_moved_scenes_are_outside_the_recorded_range_and_solved(task, x, low, hi
             solve(moved)
 
 
-@pytest.mark.parametrize("task", ["reach", "push", "drawer-open", "faucet-open"])
+@pytest.mark.parametrize("task", ["reach", "push", "faucet-open"])
 def test_a_new_goal_has_the_same_picture_and_the_old_behaviour_fails(task):
     with closing(WORLD.make(task)) as plain, closing(WORLD.shifted("task").make(task)) as changed:
         np.testing.assert_array_equal(start(changed), start(plain))

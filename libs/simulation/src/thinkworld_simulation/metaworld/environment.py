@@ -1,6 +1,7 @@
 """One Meta-World task at 20 Hz, with its own physics, position ranges and test of success."""
 
 import warnings
+from typing import Any
 
 import mujoco
 import numpy as np
@@ -29,7 +30,8 @@ class MetaWorldEnvironment:
         self._task, self._config = task, config
         self._expert = ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
         self._cameras: dict[int, Cameras] = {}
-        self._simulator = simulator = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        simulator = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        self._simulator: Any = simulator
         # `set_task` would pin one of 50 stored scenes; these switches draw a new one at every reset.
         simulator._set_task_called = simulator.seeded_rand_vec = True
         simulator._freeze_rand_vec = False
