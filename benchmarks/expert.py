@@ -1,7 +1,7 @@
 """The action expert beside MolmoAct2's in LeRobot: the same weights, inputs and precision.
 
-    pip install --no-deps --ignore-requires-python --target /tmp/peer lerobot==0.7.1
-    python benchmarks/expert.py --peer /tmp/peer [--device cuda] [--dtype bfloat16]
+    pip install --no-deps --ignore-requires-python --target PEER lerobot==0.7.1
+    python benchmarks/expert.py --peer PEER [--device cuda] [--dtype bfloat16]
 
 Sampling is one whole call, from the backbone's keys and values to actions, and `ratio` compares the fastest
 row of each side. Training is one FP32 forward and backward pass with 8 draws and no checkpointing.

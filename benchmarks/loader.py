@@ -1,7 +1,7 @@
 """Samples per second against `LeRobotDataset`: 16 history frames, 3 views and the future frame at 640 x 480.
 
-    python -m venv /tmp/lerobot && /tmp/lerobot/bin/pip install "lerobot[dataset]"    # Python 3.12+, FFmpeg
-    python benchmarks/loader.py --peer /tmp/lerobot/bin/python
+    python -m venv PEER && PEER/bin/pip install "lerobot[dataset]"    # Python 3.12+, FFmpeg
+    python benchmarks/loader.py --peer PEER/bin/python
 
 Both sides decode the same frames in the same order, in alternating batches, and are charged their CPU time.
 Neither has a frame decoded beforehand, and every picture is compared by checksum.

@@ -243,4 +243,5 @@ def clock(device: torch.device) -> float:
 def describe(device: torch.device) -> str:
     if device.type == "cpu":
         torch.set_num_threads(1)
-    return f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else 'CPU, one thread'}, torch {torch.__version__}"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU, one thread"
+    return f"{name}, torch {torch.__version__}"

@@ -37,7 +37,8 @@ def main() -> None:
     parser = arguments(__doc__, shrink=4)
     parser.add_argument("--steps", type=int, help="timed; 10 on a GPU, 4 on a CPU")
     parser.add_argument("--compile", action="store_true", help="our side, as machine.compile does")
-    parser.add_argument("--cudnn", action="store_true", help="lets the stock side use cuDNN's attention")
+    if torch.cuda.is_available():
+        parser.set_defaults(shrink=2)  # At full size the stock side's batch does not fit in 80 GB.
     options = parser.parse_args()
     device, bf16, recipe = options.device, options.dtype == "bfloat16", Recipe()
     warm_up, steps = (3, options.steps or 10) if device.type == "cuda" else (0, options.steps or 4)
@@ -67,12 +68,10 @@ def main() -> None:
             said = slice(len(example.prompt.ids) + 1, len(example.prompt.ids) + len(example.turn.ids))
             labels[row, said] = inputs["input_ids"][row, said]
         start = clock(device)
-        torch.backends.cuda.enable_cudnn_sdp(options.cudnn)
         with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
             loss = model.backbone.vlm(**inputs, labels=labels, use_cache=False).loss
         loss.backward()
         engine.step(rate=0)
-        torch.backends.cuda.enable_cudnn_sdp(False)
         return loss.item(), clock(device) - start
 
     seconds = {"stock": 0.0, "ours": 0.0}

@@ -5,9 +5,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torchvision.transforms.v2.functional import adjust_hue
 
 from thinkworld_episodes import WristPath
 from thinkworld_policy import AugmentationConfig, TooLongError, motion_of
+from thinkworld_policy.augmentation import turn_hue
 
 
 def spoken(model, ids):
@@ -115,6 +117,14 @@ def test_one_augmentation_is_replayed_over_all_frames(model, make_sample):
     assert not torch.equal(first.pixels[0], other.pixels[0])
     assert first.future.id is None
     assert model.processor.example(sample, 1).future.id == "cacheable"
+
+
+@pytest.mark.parametrize("turns", [-0.5, -0.05, 0, 0.013, 0.3])
+def test_hue_is_torchvisions(turns):
+    levels = torch.arange(0, 256, 15, dtype=torch.uint8)
+    colours = torch.cartesian_prod(levels, levels, levels).T[None, :, None]
+    expected = adjust_hue(colours / 255, turns) * 255
+    assert (turn_hue(colours, turns) - expected).abs().max() <= 0.501
 
 
 def test_augmentation_leaves_the_points_of_an_answer_in_place(model, make_sample):

@@ -155,3 +155,14 @@ def test_the_whole_call_traces_as_one_graph_that_never_waits_for_the_device(make
         torch.testing.assert_close(torch.compile(call, backend=backend, fullgraph=True)(ids), call(ids))
     assert len(operations) > 100
     assert not {"item", "tolist", "nonzero", "cpu"} & set(operations)
+
+
+def test_pictures_are_shrunk_as_the_readers_shrank_them(make_model, make_sample):
+    model, small = make_model(), make_sample(history=0, size=(16, 16)).observation
+    large = replace(
+        small, images={name: image.repeat(4, 0).repeat(4, 1) for name, image in small.images.items()}
+    )
+    expected = Policy(model).infer(small)
+    assert not np.array_equal(Policy(model).infer(large), expected)
+    model.manifest = model.manifest.model_copy(update={"max_side": 16})
+    np.testing.assert_array_equal(Policy(model).infer(large), expected)

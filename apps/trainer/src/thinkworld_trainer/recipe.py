@@ -95,6 +95,9 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
         "tokenizer.pretrained": (recipe.tokenizer.pretrained, ("tokenizer.",)),
         "model.target.random_init": (recipe.model.target.random_init, ("model.target.model",)),
     }
+    if recipe.data.sources:
+        recording = given(("simulation.demonstrations.",), "simulation.demonstrations.tasks")
+        yield from ((key, "nothing is recorded where data is named") for key in recording)
     for switch, (value, tables) in replaced.items():
         yield from ((key, f"{switch} takes its place") for key in given(tables, switch) if value)
 

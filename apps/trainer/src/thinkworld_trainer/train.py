@@ -115,6 +115,7 @@ def initial_model(recipe: Recipe, data: Data) -> ThinkWorld:
         tokenizer = data.motion_tokenizer(recipe.tokenizer, recipe.seed)
         torch.manual_seed(recipe.seed)
         model = build_model(recipe.model, tokenizer, embodiments, statistics, data.instructions())
+    model.manifest = model.manifest.model_copy(update={"max_side": data.config.max_side})
     if "metaworld" in embodiments:
         model.manifest = with_metaworld(model.manifest, recipe.simulation, data.instructions())
     return model

@@ -7,7 +7,23 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 from torchvision.transforms.v2 import functional as tf
 
-_ADJUSTMENTS = (tf.adjust_brightness, tf.adjust_contrast, tf.adjust_saturation, tf.adjust_hue)
+
+def turn_hue(frames: Tensor, turns: float) -> Tensor:
+    """torchvision's `adjust_hue` for uint8, without the trip through HSV that would be most of the augmentation."""
+    red, green, blue = frames.float().split(1, dim=-3)
+    high = red.maximum(green).maximum(blue)
+    chroma = high - red.minimum(green).minimum(blue)
+    # The hue in sixths of a turn, times the chroma. `lerp` selects as `where` would, but is vectorised.
+    below_red, below_green = (high - red).sign_(), (high - green).sign_()
+    hue = (green - blue).lerp_(
+        (blue - red + 2 * chroma).lerp_(red - green + 4 * chroma, below_green), below_red
+    )
+    sixths = hue / chroma.clamp(min=1) + (6 * turns + high.new_tensor([5, 3, 1])[:, None, None])
+    sixths -= 6 * (sixths / 6).floor_()
+    return high.addcmul(chroma, sixths.minimum(4 - sixths).clamp_(0, 1), value=-1).round_().byte()
+
+
+_ADJUSTMENTS = (tf.adjust_brightness, tf.adjust_contrast, tf.adjust_saturation, turn_hue)
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image as Pillow
 
 from thinkworld_episodes import Embodiment, Image, Observation
+from thinkworld_episodes.media.sizes import fitted
 
 MAX_SIDE = 8192
 MAX_INSTRUCTION = 10_000
 
 
-def checked(observation: Observation, embodiment: Embodiment) -> Observation:
-    """The observation with arrays in place of array-likes, or a ValueError that names what is wrong."""
+def checked(observation: Observation, embodiment: Embodiment, max_side: int | None = None) -> Observation:
+    """The observation as the readers would have given it, or a ValueError that names what is wrong."""
     if not isinstance(observation, Observation) or not isinstance(observation.images, Mapping):
         raise ValueError("Pass Observation(images={camera: picture}, instruction=..., state=...).")
     needed = {embodiment.cameras[0], *(set(embodiment.cameras) - set(embodiment.wrist_cameras))}
@@ -29,12 +31,14 @@ def checked(observation: Observation, embodiment: Embodiment) -> Observation:
         raise ValueError(f"The instruction must be text of 1 to {MAX_INSTRUCTION} characters.")
     if time is not None and not (isinstance(time, int | float | np.number) and 0 <= time < math.inf):
         raise ValueError(f"The time is {time!r}: give the seconds since the episode began.")
-    history = tuple(_image(image, "a history frame") for image in observation.history)
+    history = tuple(_image(image, "a history frame", max_side) for image in observation.history)
     if len({frame.shape for frame in history}) > 1:
         raise ValueError("The history frames differ in size: give frames of the main camera alone.")
     return replace(
         observation,
-        images={name: _image(image, f"camera {name!r}") for name, image in observation.images.items()},
+        images={
+            name: _image(image, f"camera {name!r}", max_side) for name, image in observation.images.items()
+        },
         history=history,
         state=_state(observation.state, embodiment),
     )
@@ -51,7 +55,7 @@ def checked_actions(value: Any, embodiment: Embodiment) -> NDArray[np.float32]:
     return actions.astype(np.float32)
 
 
-def _image(value: Any, name: str) -> Image:
+def _image(value: Any, name: str, max_side: int | None) -> Image:
     image = np.asarray(value)
     if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
         raise ValueError(
@@ -61,7 +65,10 @@ def _image(value: Any, name: str) -> Image:
         raise ValueError(
             f"The picture of {name} is {list(image.shape)}: each side must be 8 to {MAX_SIDE} pixels."
         )
-    return image
+    size = fitted(image.shape[1], image.shape[0], max_side)
+    if size == image.shape[1::-1]:
+        return image
+    return np.array(Pillow.fromarray(image).resize(size, Pillow.Resampling.BOX))
 
 
 def _state(value: Any, embodiment: Embodiment) -> NDArray[np.float32] | None:

@@ -39,6 +39,8 @@ class Manifest(BaseModel):
     statistics: dict[str, Statistics]
     pretrained: bool
     """Whether the backbone began with pretrained weights."""
+    max_side: int | None = None
+    """What the readers shrank larger pictures to. A policy does the same, or it would see more than it learnt to."""
     thinks: bool = False
     """Whether the backbone has been taught to write CoDs."""
     acts_for: tuple[str, ...] = ()

@@ -98,7 +98,7 @@ class Policy:
 
     def warm_up(self, observation: Observation) -> None:
         """Compiles and captures what calls with pictures of this size need. Otherwise the first call does."""
-        observation = checked(observation, self.embodiment)
+        observation = checked(observation, self.embodiment, self.model.manifest.max_side)
         sizes = frozenset((name, image.shape) for name, image in observation.images.items())
         with self._actor.lock:
             if self._actor.graphs and sizes not in self._actor.warm:
@@ -132,7 +132,7 @@ class Policy:
             raise ValueError(
                 f"Got {count} observations for {len(episodes)} episodes: reset() to change their number."
             )
-        given = [checked(observation, body) for observation in observations]
+        given = [checked(observation, body, model.manifest.max_side) for observation in observations]
         recalled = [episode.history.recall(o) for episode, o in zip(episodes, given, strict=True)]
         prompts = [model.processor.prompt(observation, body) for observation in recalled]
         if not self._episodes:
