@@ -97,7 +97,8 @@ def scratch_backbone(config: ScratchConfig, tokenizer: Tokenizer) -> Qwen3VL:
 def waves(count: int, width: int, most_cycles: float) -> Tensor:
     """`[count, width]` with unit variance, where neighbouring rows are alike: sines of random phase."""
     cycles = torch.logspace(-2, math.log2(most_cycles), width, base=2)[torch.randperm(width)]
-    phases = torch.linspace(0, 1, count)[:, None] * cycles + torch.rand(width)
+    # transformers patches `linspace` while it loads a model, after which that can miss the default device.
+    phases = torch.linspace(0, 1, count, device=cycles.device)[:, None] * cycles + torch.rand(width)
     return math.sqrt(2) * torch.sin(2 * math.pi * phases)
 
 
