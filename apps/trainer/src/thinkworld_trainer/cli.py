@@ -210,6 +210,8 @@ def _print_scores(scores: dict) -> None:
 
 
 def main() -> None:
+    # By default torch's idle threads spin for so long that one busy program beside them slows a step 40-fold.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:

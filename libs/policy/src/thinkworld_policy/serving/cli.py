@@ -114,6 +114,9 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    os.environ.setdefault(
+        "GOMP_SPINCOUNT", "1000"
+    )  # Or torch's idle threads fight the robot's for the cores.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger(__package__).setLevel(logging.INFO)
