@@ -5,5 +5,14 @@ from action_expert.config import ExpertConfig
 from action_expert.expert import ActionExpert
 from action_expert.flow import FlowDraws
 from action_expert.graphs import GraphedSampler
+from action_expert.replay import Graphed
 
-__all__ = ["ActionExpert", "Continuation", "ExpertConfig", "FlowDraws", "GraphedSampler", "continuation"]
+__all__ = [
+    "ActionExpert",
+    "Continuation",
+    "ExpertConfig",
+    "FlowDraws",
+    "Graphed",
+    "GraphedSampler",
+    "continuation",
+]

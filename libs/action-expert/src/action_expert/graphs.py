@@ -1,6 +1,4 @@
-"""Sampling replayed as a CUDA graph: at batch 1, launching the kernels takes longer than running them."""
-
-from collections.abc import Callable
+"""Sampling padded to one shape, so that one CUDA graph serves every call."""
 
 import torch
 from torch import Tensor
@@ -9,8 +7,7 @@ from action_expert.checks import check_chunk, check_context, check_shape
 from action_expert.chunking import Continuation
 from action_expert.context import Layers, side_by_side
 from action_expert.expert import ActionExpert
-
-_WARM_UP_CALLS = 2
+from action_expert.replay import Graphed
 
 
 class GraphedSampler:
@@ -42,9 +39,10 @@ class GraphedSampler:
                 keys, values, self._noise, self._mask, self._context_mask, previous=self._previous
             )
 
-        self._sample = sample  # A graph holds no reference to the weights that it reads.
         self.graphed = weight.is_cuda
-        self._replay = _capture(sample, weight.device) if self.graphed else sample
+        self._replay = Graphed(sample, weight.device) if self.graphed else sample
+        if self.graphed:
+            self._replay()
 
     @torch.no_grad()
     def __call__(
@@ -82,23 +80,3 @@ class GraphedSampler:
                 check_shape(f"previous.{name}", given, static.shape)
             static[:] = 0 if given is None else given
         return self._replay()
-
-
-def _capture(call: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
-        # Compilation, autotuning and cuBLAS's set-up must all be over before the capture begins.
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_CALLS):
-                call()
-        torch.cuda.current_stream().wait_stream(stream)
-        with torch.cuda.graph(graph, stream=stream):
-            result = call()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return result.clone()
-
-    return replay

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from action_expert import Continuation
+from action_expert import Continuation, Graphed
 from thinkworld_policy.backbones.attention import Packing
 from thinkworld_policy.batch import lay_side_by_side
-from thinkworld_policy.graphs import Graphed
 from thinkworld_policy.model import ThinkWorld
 from thinkworld_policy.prompt import Picture, Prompt, resize
 
@@ -41,9 +40,9 @@ class Actor:
         self._act: Callable[..., Tensor] = self.act
         self._see: Callable[[Tensor], Tensor] = model.backbone.see
         if self.graphs:
-            with self.on_device():
-                self._act = Graphed(self._act)
-                self._see = Graphed(self._see) if model.backbone.sees_without_host else self._see
+            self._act = Graphed(self._act, self._device)
+            if model.backbone.sees_without_host:
+                self._see = Graphed(self._see, self._device)
         dtype = str(model.backbone.vlm.dtype).removeprefix("torch.")
         how = ["compiled"] * compiled + ["CUDA graphs"] * self.graphs or ["eager"]
         self.path = ", ".join([str(model.device), dtype, *how])
