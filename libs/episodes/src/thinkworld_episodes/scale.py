@@ -1,6 +1,7 @@
 """The mapping between a robot's native units and [-1, 1], as a checkpoint stores it."""
 
-from typing import Any, Self
+from functools import lru_cache
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -23,21 +24,29 @@ class Scale(Settings):
 
     def normalize(self, values: ArrayLike) -> NDArray[np.float32]:
         """`[..., channels]` in native units, clipped to [-1, 1]."""
-        native, middle, half = self._parts(values)
-        return ((native - middle) / np.where(half > 0, half, np.inf)).clip(-1, 1).astype(np.float32)
+        middle, _, divisor = _geometry(self.low, self.high)
+        normal = (self._checked(values) - middle) / divisor
+        return np.maximum(np.minimum(normal, 1.0), -1.0).astype(np.float32)
 
     def denormalize(self, values: ArrayLike) -> NDArray[np.float32]:
         """The inverse, which does not clip."""
-        normal, middle, half = self._parts(values)
-        return (normal * half + middle).astype(np.float32)
+        middle, half, _ = _geometry(self.low, self.high)
+        return (self._checked(values) * half + middle).astype(np.float32)
 
-    def _parts(self, values: ArrayLike) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
-        array, low, high = np.asarray(values, np.float64), np.array(self.low), np.array(self.high)
-        if array.shape[-1:] != low.shape:
+    def _checked(self, values: ArrayLike) -> NDArray[np.float64]:
+        array = np.asarray(values, np.float64)
+        if array.shape[-1:] != (len(self.low),):
             raise ValueError(
-                f"Expected {len(low)} channels on the last axis, but the shape is {array.shape}."
+                f"Expected {len(self.low)} channels on the last axis, but the shape is {array.shape}."
             )
-        return array, (low + high) / 2, (high - low) / 2
+        return array
+
+
+@lru_cache(256)
+def _geometry(low: tuple[float, ...], high: tuple[float, ...]) -> tuple[NDArray[np.float64], ...]:
+    """Each channel's middle and half range, and the latter as a divisor that sends a constant channel to 0."""
+    half = np.subtract(high, low) / 2
+    return np.add(low, high) / 2, half, np.where(half > 0, half, np.inf)
 
 
 class Statistics(Settings):

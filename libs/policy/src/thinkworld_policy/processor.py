@@ -1,7 +1,8 @@
 """From an observation to a prompt and from a sample to an example: one path for training and deployment."""
 
-from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from thinkworld_policy.template import instruction_text
 from thinkworld_policy.vocabulary import STATE_BINS, Vocabulary
 
 ALL_TARGETS = frozenset({"wrists", "future", "actions", "answer"})
+_REMEMBERED_CODS = 50_000
 
 
 class PromptConfig(BaseModel):
@@ -55,6 +57,7 @@ class Processor:
     future_queries: int
     future_size: int
     """The side of the DINO target's input."""
+    _cods: dict[bytes, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -65,7 +68,7 @@ class Processor:
         history = observation.history[max(0, len(observation.history) - self.config.history_frames) :]
         state = self._state_tokens(observation.state, embodiment)
         text = instruction_text(observation.instruction, embodiment, state, len(history))
-        media = self._media(replace(observation, history=history), embodiment)
+        media = self._media(history, observation, embodiment)
         return self._within_limit(lay_out(self.chat.user_turn([*media, *text]), self.vocabulary))
 
     def example(
@@ -96,7 +99,7 @@ class Processor:
                 )
             turn = self._thought(sample.wrists if "wrists" in targets else None, imagine=future is not None)
         if "actions" in targets and sample.actions is not None:
-            actions = self.scale(embodiment, "actions").normalize(sample.actions).astype(np.float32)
+            actions = self.scale(embodiment, "actions").normalize(sample.actions)
 
         self._within_limit(prompt, len(turn.ids))
         pixels = tuple(picture.pixels(distortion) for picture in prompt.pictures)
@@ -119,8 +122,10 @@ class Processor:
         ids = (bins.astype(np.int64) + self.vocabulary.states.start).tolist()
         return [self.vocabulary.id("<state_start>"), *ids, self.vocabulary.id("<state_end>")]
 
-    def _media(self, observation: Observation, embodiment: Embodiment) -> list[Piece]:
-        config, history = self.config, observation.history
+    def _media(
+        self, history: Sequence[Image], observation: Observation, embodiment: Embodiment
+    ) -> list[Piece]:
+        config = self.config
         views = [observation.images[name] for name in embodiment.cameras if name in observation.images]
         if config.blind:
             history, views = tuple(map(np.zeros_like, history)), list(map(np.zeros_like, views))
@@ -137,12 +142,24 @@ class Processor:
         vocabulary = self.vocabulary
         if wrists is None:
             return Turn([vocabulary.think, vocabulary.end_think, *queries] if imagine else [])
-        cod = [vocabulary.motions[i] for i in self.motion_tokenizer.encode(motion_of(wrists)[None])[0]]
+        cod = self._cod(wrists)
         return Turn([vocabulary.think, *cod, vocabulary.end_think, *queries], supervised=len(cod) + 1)
 
+    def _cod(self, wrists: WristPath) -> list[int]:
+        """Remembered by the path's content, since a small dataset is passed over many times."""
+        parts = [
+            np.asarray(x, np.float64) for x in (wrists.poses, wrists.forward, wrists.up) if x is not None
+        ]
+        key = blake2b(b"".join(b"%a%b" % (x.shape, x.tobytes()) for x in parts), digest_size=16).digest()
+        if (cod := self._cods.get(key)) is None:
+            cod = [self.vocabulary.motions[i] for i in self.motion_tokenizer.encode(motion_of(wrists))[0]]
+            if len(self._cods) < _REMEMBERED_CODS:
+                self._cods[key] = cod
+        return cod
+
     def _question(self, observation: Observation, embodiment: Embodiment, answer: str) -> tuple[Prompt, Turn]:
-        pieces = self.chat.user_turn([*self._media(observation, embodiment), observation.instruction])
-        whole = lay_out(pieces, self.vocabulary)
+        media = self._media(observation.history, observation, embodiment)
+        whole = lay_out(self.chat.user_turn([*media, observation.instruction]), self.vocabulary)
         # Only a turn's tokens predict anything, so the prompt's last token opens the turn.
         ids = [int(whole.ids[-1]), *lay_out(self.chat.answer(answer), self.vocabulary).ids.tolist()]
         return replace(whole, ids=whole.ids[:-1], positions=whole.positions[:, :-1]), Turn(ids, len(ids) - 1)

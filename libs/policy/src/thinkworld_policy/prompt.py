@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -24,15 +24,11 @@ class Picture:
 
     def pixels(self, augmentation: Augmentation | None = None) -> Tensor:
         """uint8 `[frames, 3, height, width]`."""
-        resized = []
-        for frame in self.frames:
-            # torch wants positive strides and a writable array; the permuted view resizes fastest.
-            view = torch.from_numpy(np.require(frame, requirements=["C", "W"])).permute(2, 0, 1)[None]
-            if augmentation:
-                view = augmentation.crop(view)
-            resized.append(resize(view, self.size))
-        stacked = torch.cat(resized) if len(resized) > 1 else resized[0]
-        return augmentation.distort(stacked) if augmentation else stacked
+        # The permuted view of a channels-last array resizes fastest.
+        frames = torch.from_numpy(np.array(self.frames).transpose(0, 3, 1, 2))
+        if augmentation is None:
+            return resize(frames, self.size)
+        return augmentation.distort(resize(augmentation.crop(frames), self.size))
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
@@ -76,23 +72,32 @@ class Prompt:
 def lay_out(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Prompt:
     """Tokenizes neighbouring texts as one, as a tokenizer given the whole string would."""
     ids: list[int] = []
-    grids: list[tuple[Grid, range]] = []
-    for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
-        if is_text:
-            ids += vocabulary.encode("".join(map(str, run)))
+    grids: list[tuple[range, int]] = []
+    pictures, text = [], ""
+    for piece in pieces:
+        if isinstance(piece, str):
+            text += piece
             continue
-        for piece in run:
-            if isinstance(piece, Grid):
-                grids.append((piece, range(len(ids), len(ids) + piece.rows * piece.columns)))
-                ids += [piece.token] * (piece.rows * piece.columns)
-            else:
-                ids.append(int(piece))
+        if text:
+            ids += vocabulary.encode(text)
+            text = ""
+        if isinstance(piece, Grid):
+            grids.append((range(len(ids), len(ids) + piece.rows * piece.columns), piece.columns))
+            pictures.append(piece.picture)
+            ids += [piece.token] * (piece.rows * piece.columns)
+        else:
+            ids.append(piece)
+    ids += vocabulary.encode(text)
+    positions = _positions(len(ids), tuple(grids)).copy()
+    return Prompt(np.array(ids, np.int64), positions, tuple(pictures), tuple(span for span, _ in grids))
 
-    positions = np.arange(len(ids), dtype=np.int64)[None].repeat(3, axis=0)
-    for grid, span in grids:
-        start = positions[0, span.start]
-        row, column = np.divmod(np.arange(len(span)), grid.columns)
-        positions[:, span.start : span.stop] = start + np.array([0 * row, row, column])
-        positions[:, span.stop :] -= len(span) - max(grid.rows, grid.columns)
-    pictures = tuple(grid.picture for grid, _ in grids)
-    return Prompt(np.array(ids, dtype=np.int64), positions, pictures, tuple(span for _, span in grids))
+
+@lru_cache(512)
+def _positions(tokens: int, grids: tuple[tuple[range, int], ...]) -> NDArray[np.int64]:
+    """From each grid's span and number of columns. Prompts have few layouts."""
+    positions = np.arange(tokens, dtype=np.int64)[None].repeat(3, axis=0)
+    for span, columns in grids:
+        row, column = np.divmod(np.arange(len(span)), columns)
+        positions[:, span.start : span.stop] = positions[0, span.start] + np.array([0 * row, row, column])
+        positions[:, span.stop :] -= len(span) - max(len(span) // columns, columns)
+    return positions

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -29,17 +30,22 @@ def time_stamp(first: int, second: int, rate: float) -> str:
     return f"<{(first / rate + second / rate) / 2:.1f} seconds>"
 
 
+@lru_cache(1024)
+def _size(height: int, width: int, cell: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
+    """Whole cells, with about the same aspect ratio and an area within the limits."""
+    area = round(height / cell) * round(width / cell) * cell**2
+    scale, whole = 1.0, round
+    if area > max_pixels:
+        scale, whole = math.sqrt(height * width / max_pixels), math.floor  # type: ignore[assignment]
+    elif area < min(min_pixels, max_pixels):
+        scale, whole = math.sqrt(height * width / min(min_pixels, max_pixels)), math.ceil  # type: ignore[assignment]
+    rows, columns = (max(1, whole(side / scale / cell)) for side in (height, width))
+    return rows * cell, columns * cell
+
+
 class Qwen3VLFormat(ChatFormat):
     def size(self, frame: Image, min_pixels: int, max_pixels: int) -> tuple[int, int]:
-        height, width = frame.shape[:2]
-        area = round(height / self.cell) * round(width / self.cell) * self.cell**2
-        scale, whole = 1.0, round
-        if area > max_pixels:
-            scale, whole = math.sqrt(height * width / max_pixels), math.floor  # type: ignore[assignment]
-        elif area < min(min_pixels, max_pixels):
-            scale, whole = math.sqrt(height * width / min(min_pixels, max_pixels)), math.ceil  # type: ignore[assignment]
-        rows, columns = (max(1, whole(side / scale / self.cell)) for side in (height, width))
-        return rows * self.cell, columns * self.cell
+        return _size(*frame.shape[:2], self.cell, min_pixels, max_pixels)
 
     def image(self, frame: Image, size: tuple[int, int]) -> list[Piece]:
         return self._wrap(Picture((frame,), size), "<|image_pad|>")
