@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
-from torchvision.transforms.v2 import functional as tf
 
 
 def turn_hue(frames: Tensor, turns: float) -> Tensor:
@@ -21,9 +20,6 @@ def turn_hue(frames: Tensor, turns: float) -> Tensor:
     sixths = hue / chroma.clamp(min=1) + (6 * turns + high.new_tensor([5, 3, 1])[:, None, None])
     sixths -= 6 * (sixths / 6).floor_()
     return high.addcmul(chroma, sixths.minimum(4 - sixths).clamp_(0, 1), value=-1).round_().byte()
-
-
-_ADJUSTMENTS = (tf.adjust_brightness, tf.adjust_contrast, tf.adjust_saturation, turn_hue)
 
 
 @dataclass(frozen=True)
@@ -49,10 +45,13 @@ class Augmentation:
 
     def distort(self, frames: Tensor) -> Tensor:
         """Everything after the crop. It runs on the resized frames, which are far fewer pixels."""
+        from torchvision.transforms.v2 import functional as tf  # Slow to import.
+
+        adjustments = (tf.adjust_brightness, tf.adjust_contrast, tf.adjust_saturation, turn_hue)
         if self.degrees:
             frames = tf.rotate(frames, self.degrees)
         for which, amount in self.colors:
-            frames = _ADJUSTMENTS[which](frames, amount)
+            frames = adjustments[which](frames, amount)
         return tf.gaussian_blur(frames, [5, 5], [self.blur]) if self.blur else frames
 
 

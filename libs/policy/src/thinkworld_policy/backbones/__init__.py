@@ -1,4 +1,7 @@
-"""The VLMs that can serve as a backbone, and how each is opened."""
+"""The VLMs that can serve as a backbone, and how each is opened.
+
+transformers takes seconds to import, so it waits until a model is opened: a bad recipe or path is refused first.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -7,8 +10,6 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
-from transformers.utils import logging
 
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.backbones.qwen3_vl import Qwen3VL
@@ -19,6 +20,8 @@ _BACKBONES: dict[str, type[Qwen3VL | SmolVLM]] = {"qwen3_vl": Qwen3VL, "smolvlm"
 
 def open_backbone(name: str | Path, *, weights: bool = True, dtype: torch.dtype = torch.float32) -> Backbone:
     """From a hub id or a folder. Without `weights` it is initialised at random and none are fetched."""
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
     config = _fetch(AutoConfig, name)
     if config.model_type not in _BACKBONES:
         raise ValueError(f"{name} is a {config.model_type} model: use one of type {' or '.join(_BACKBONES)}.")
@@ -35,12 +38,16 @@ def open_backbone(name: str | Path, *, weights: bool = True, dtype: torch.dtype 
 
 
 def open_text_tokenizer(name: str | Path) -> Tokenizer:
+    from transformers import AutoTokenizer
+
     return _fetch(AutoTokenizer, name).backend_tokenizer
 
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
     """transformers draws one for every save and load, however brief."""
+    from transformers.utils import logging
+
     shown = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:

@@ -7,7 +7,6 @@ import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from tokenizers import Tokenizer
 from torch import Tensor, nn
-from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
 
 from thinkworld_episodes import Embodiment
 from thinkworld_policy.backbones.qwen3_vl import CONTROL_TOKENS, Qwen3VL, time_stamp
@@ -56,6 +55,8 @@ def scratch_tokenizer(
 
 
 def scratch_backbone(config: ScratchConfig, tokenizer: Tokenizer) -> Qwen3VL:
+    from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration  # Slow to import.
+
     head_width = config.width // config.heads
     third = head_width // 2 // 3
     text = {
