@@ -1,5 +1,6 @@
 """Where a run executes: its device, its precision and its fellow ranks."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from thinkworld_trainer.settings import Settings
 T = TypeVar("T")
 GROWING_SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"
 """Batches differ in length, which would otherwise leave gigabytes of GPU memory in unusable gaps."""
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class MachineConfig(Settings):
@@ -112,6 +114,7 @@ def open_machine(config: MachineConfig) -> Iterator[Machine]:
             )
         torch.cuda.set_device(device)
     _allow_open_files()
+    _keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         with _without_deepspeed():
             yield Machine(config, device)
@@ -147,3 +150,10 @@ def _allow_open_files() -> None:
 
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns a step's tensors to the system, and the next step then takes a page fault for each 4 kB."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

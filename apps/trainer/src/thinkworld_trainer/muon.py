@@ -46,7 +46,8 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     x = x.mT if tall else x
     for _ in range(_ITERATIONS):
-        gram = x @ x.mT
+        # A CPU multiplies a lone matrix by a copy of its transpose faster than by a view of it.
+        gram = x @ (x.mT.contiguous() if x.is_cpu and len(x) == 1 else x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
 

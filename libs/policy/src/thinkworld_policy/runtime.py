@@ -122,7 +122,6 @@ class Policy:
         """`[n, steps, channels]`. The `i`-th observation of each call belongs to the `i`-th episode."""
         return self._infer(observations, None, 0)
 
-    @torch.no_grad()
     def _infer(
         self, observations: Sequence[Observation], remaining: NDArray[np.float32] | None, committed: int
     ) -> NDArray[np.float32]:
@@ -138,7 +137,9 @@ class Policy:
         if not self._episodes:
             self.warm_up(given[0])
 
-        with self._actor.lock, self._actor.on_device():
+        # A small model on a CPU spends its time dispatching, and inference mode has less of that to do.
+        no_grad = torch.inference_mode if model.device.type == "cpu" else torch.no_grad
+        with self._actor.lock, self._actor.on_device(), no_grad():
             features = []
             for episode, prompt, own, full in zip(episodes, prompts, given, recalled, strict=True):
                 # The caller's own history frames may be overwritten in place, so only our copies are cached.
