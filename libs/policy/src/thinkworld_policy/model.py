@@ -109,12 +109,17 @@ class ThinkWorld(nn.Module):
         with self.autocast():
             return self.backbone.read(prompts, features)
 
-    def extend(self, context: Context, ids: Tensor, mask: Tensor) -> tuple[Tensor, Context]:
-        """Hidden states for `[B, G, T]` token ids, of which the negative ones are future queries."""
+    def embed(self, ids: Tensor) -> Tensor:
+        """Embeds token ids, of which the negative ones are future queries."""
         embeddings = self.backbone.language.embed_tokens(ids.clamp(min=0))
         if self._head is not None:
             queries = nn.functional.embedding((-1 - ids).clamp(min=0), self._head.queries)
             embeddings = torch.where(ids[..., None] < 0, queries.to(embeddings.dtype), embeddings)
+        return embeddings
+
+    def extend(self, context: Context, ids: Tensor, mask: Tensor) -> tuple[Tensor, Context]:
+        """Hidden states for `[B, G, T]` ids as `embed` takes them."""
+        embeddings = self.embed(ids)
         with self.autocast():
             return self.backbone.extend(context, embeddings, mask)
 

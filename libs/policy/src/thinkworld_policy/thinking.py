@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +25,18 @@ class Thoughts:
     """`[B, K, patches, features]`."""
 
 
+class Speech(NamedTuple):
+    """The first three are as in `Thoughts`."""
+
+    tokens: Tensor
+    mask: Tensor
+    log_probs: Tensor
+    context: Context
+    """After `<think>` and all but the last of each candidate's tokens, whose place `</think>` takes."""
+
+
 @torch.no_grad()
-def think(
-    model: ThinkWorld, context: Context, windows: Sequence[tuple[int, int]], chance: Tensor
-) -> Thoughts:
+def speak(model: ThinkWorld, context: Context, chance: Tensor) -> Speech:
     """Samples at temperature 1 from the whole vocabulary.
 
     `chance [B, K, most tokens]` holds one uniform number for each token to be drawn, so that a candidate does
@@ -49,17 +58,25 @@ def think(
         if not alive.any():
             break
     tokens, mask, log_probs = (torch.stack(column, dim=-1) for column in zip(*steps, strict=True))
+    return Speech(tokens, mask, log_probs, context)
 
-    closing = [vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)]
-    ids = torch.tensor(closing, device=chance.device).expand(*token.shape, -1)
+
+@torch.no_grad()
+def think(
+    model: ThinkWorld, context: Context, windows: Sequence[tuple[int, int]], chance: Tensor
+) -> Thoughts:
+    """Samples CoDs as `speak` does, and imagines the future after each."""
+    tokens, mask, log_probs, context = speak(model, context, chance)
+    closing = [model.processor.vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)]
+    ids = torch.tensor(closing, device=chance.device).expand(*chance.shape[:2], -1)
     everything = torch.ones_like(ids, dtype=torch.bool)
     imagined = model.respond(context, Turns(ids, everything, ~everything)).imagined
     assert imagined is not None
     cods = [
-        [_cod(model, said[:length], window) for said, length in zip(group, lengths, strict=True)]
+        [cod_of(model, said[:length], window) for said, length in zip(group, lengths, strict=True)]
         for group, lengths, window in zip(tokens.tolist(), mask.sum(-1).tolist(), windows, strict=True)
     ]
-    return Thoughts(tokens, mask, log_probs, cods, imagined.unflatten(0, token.shape))
+    return Thoughts(tokens, mask, log_probs, cods, imagined.unflatten(0, chance.shape[:2]))
 
 
 def score(model: ThinkWorld, context: Context, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -70,7 +87,8 @@ def score(model: ThinkWorld, context: Context, tokens: Tensor, mask: Tensor) -> 
     return model.respond(context, turns).log_probs[..., 1:]
 
 
-def _cod(model: ThinkWorld, said: list[int], window: tuple[int, int]) -> list[int] | None:
+def cod_of(model: ThinkWorld, said: list[int], window: tuple[int, int]) -> list[int] | None:
+    """The motion tokenizer's ids in what was sampled, or None unless it is closed and decodes."""
     processor = model.processor
     *motion, last = said
     cod = [token - processor.vocabulary.motions.start for token in motion]

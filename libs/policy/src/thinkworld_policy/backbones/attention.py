@@ -71,6 +71,15 @@ def attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> 
     return out.transpose(1, 2).flatten(2)
 
 
+def attention_weights(query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    """The probabilities that `attend` never forms, for its arguments: FP32 `[B, heads, T, S]`."""
+    heads, width = query.shape[2:]
+    keys = keys.unflatten(-1, (-1, width))
+    keys = keys.repeat_interleave(heads // keys.shape[2], dim=2)
+    scores = torch.einsum("bthd,bshd->bhts", query.float(), keys.float()) / width**0.5
+    return scores.masked_fill(~mask, -torch.inf).softmax(-1)
+
+
 def rotation(angles: Tensor) -> Tensor:
     """The table that `rotate` needs, from FP32 angles `[tokens, d / 2]`: `[2, tokens, 1, d]`."""
     cos, sin = angles.cos(), angles.sin()

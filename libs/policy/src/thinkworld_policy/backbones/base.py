@@ -124,8 +124,13 @@ class Backbone(nn.Module, ABC):
         key, value = _keys_and_values(last.self_attn, _norm(last.input_layernorm, hidden), table)
         return [*keys, packing.pad(key)], [*values, packing.pad(value)]
 
-    def extend(self, context: Context, embeddings: Tensor, mask: Tensor) -> tuple[Tensor, Context]:
-        """Continues each prompt in `G` ways: `[B, G, T, width]` to final hidden states of the same shape."""
+    def extend(
+        self, context: Context, embeddings: Tensor, mask: Tensor, queries: list[Tensor] | None = None
+    ) -> tuple[Tensor, Context]:
+        """Continues each prompt in `G` ways: `[B, G, T, width]` to final hidden states of the same shape.
+
+        A list given as `queries` receives each layer's, `[B, G * T, heads, head_width]`.
+        """
         packing = Packing.of(mask.flatten(1))
         positions = context.next_position[..., None] + mask.cumsum(-1) - 1
         table = rotation(self.angles(packing.pack(positions.flatten(1)).expand(3, -1)))
@@ -133,6 +138,8 @@ class Backbone(nn.Module, ABC):
         allowed = turn_mask(visible, mask.shape[2])
         hidden, keys, values = packing.pack(embeddings.flatten(1, 2)), [], []
         for layer, *past in zip(self.language.layers, context.keys, context.values, strict=True):
+            if queries is not None:
+                queries.append(packing.pad(_before_attention(layer, hidden, table)[0]))
             hidden, key, value = self.run(self._layer, layer, hidden, table, packing, past, allowed)
             keys.append(key)
             values.append(value)

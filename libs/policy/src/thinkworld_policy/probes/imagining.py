@@ -1,0 +1,70 @@
+"""Imagined features under each CoD condition, beside the observed ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from future_imagination import DinoTarget, feature_metrics
+from thinkworld_episodes import Sample
+from thinkworld_policy.batch import Frame, collate_turns, to_device
+from thinkworld_policy.model import ThinkWorld
+from thinkworld_policy.probes.cods import Cods, Tokens
+from thinkworld_policy.probes.reading import read_chunks, turn_of
+
+CONDITIONS = ("generated", "true", "shuffled", "empty", "donor", "absent", "copy")
+"""`empty` is `<think></think>`, `absent` has no tags either, and `copy` is the current frame's features."""
+
+Target = DinoTarget | Callable[[Sequence[Frame]], Tensor] | None
+"""The model's DINO, or a cache in front of it. With None it is loaded anew."""
+
+
+class Imagined(NamedTuple):
+    """One sample's `[patches, features]` maps."""
+
+    observed: Tensor
+    maps: dict[str, Tensor]
+    """For those of `CONDITIONS` that the sample has."""
+
+    def cosines(self, condition: str) -> tuple[float, float]:
+        """On all patches, and on the quarter that changed most."""
+        whole, moving = feature_metrics(
+            self.maps[condition][None], self.observed[None], self.maps["copy"][None]
+        )
+        return float(whole), float(moving)
+
+
+def conditions_of(cods: Cods) -> dict[str, Tokens | None]:
+    """What stands between the tags under each condition that the sample has. None stands for no tags."""
+    said = {name: getattr(cods, name) for name in ("generated", "true", "shuffled", "donor")}
+    return {name: cod for name, cod in said.items() if cod is not None} | {"empty": (), "absent": None}
+
+
+@torch.no_grad()
+def imagine(
+    model: ThinkWorld, samples: Sequence[Sample], cods: Sequence[Cods], target: Target, batch: int
+) -> Iterator[Imagined]:
+    """All the conditions of a sample share one pass over its prompt."""
+    _ = model.future_head  # Refuses a model without one before any work is done.
+    encode = _encoder(model, target)
+    for chunk in read_chunks(model, samples, batch, {"future", "current"}):
+        observed = encode([example.future for example in chunk.examples if example.future]).cpu()
+        maps = {"copy": encode([example.current for example in chunk.examples if example.current]).cpu()}
+        conditions = [conditions_of(cods[place]) for place in chunk.places]
+        for name in set().union(*conditions):
+            turns = collate_turns([turn_of(model, own.get(name)) for own in conditions])
+            imagined = model.respond(chunk.context, to_device(turns, model.device)).imagined
+            assert imagined is not None
+            if not imagined.isfinite().all():
+                raise ValueError("The model imagined NaN or infinity: its checkpoint is damaged or diverged.")
+            maps[name] = imagined.cpu()
+        for row, own in enumerate(conditions):
+            yield Imagined(observed[row], {n: maps[n][row] for n in CONDITIONS if n in own or n == "copy"})
+
+
+def _encoder(model: ThinkWorld, target: Target) -> Callable[[Sequence[Frame]], Tensor]:
+    if target is not None and not isinstance(target, DinoTarget):
+        return target
+    dino = DinoTarget(model.manifest.target).to(model.device) if target is None else target
+    return lambda frames: dino([frame.pixels for frame in frames])

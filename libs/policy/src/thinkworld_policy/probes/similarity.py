@@ -1,0 +1,48 @@
+"""The paper's Table 2: how much the imagined future depends on the CoD."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinkworld_episodes import Sample
+from thinkworld_policy.model import ThinkWorld
+from thinkworld_policy.probes.cods import Cods, cods_for
+from thinkworld_policy.probes.imagining import CONDITIONS, Target, conditions_of, imagine
+from thinkworld_policy.probes.reading import BATCH
+
+
+class Similarities(NamedTuple):
+    """For each of `CONDITIONS`, one value a sample. It is NaN where the sample lacks that condition.
+
+    Compare two conditions by their differences, which are NaN wherever either is.
+    """
+
+    all: dict[str, NDArray[np.float64]]
+    """The cosine of imagined and observed features, as a mean over all patches."""
+    moving: dict[str, NDArray[np.float64]]
+    """Likewise over the quarter of the patches that changed most."""
+    unchanged: dict[str, NDArray[np.bool_]]
+    """Whether another condition's CoD equals the generated one, as a CoD too short to shuffle does."""
+
+
+def similarities(
+    model: ThinkWorld,
+    samples: Sequence[Sample],
+    *,
+    cods: Sequence[Cods] | None = None,
+    target: Target = None,
+    seed: int = 0,
+    batch: int = BATCH,
+) -> Similarities:
+    """Every sample needs a future frame. A malformed CoD is closed where it broke off, and is scored too."""
+    cods = cods_for(model, samples, cods, seed, batch)
+    whole, moving = ({name: np.full(len(samples), np.nan) for name in CONDITIONS} for _ in range(2))
+    unchanged = {name: np.zeros(len(samples), dtype=bool) for name in CONDITIONS}
+    for place, imagined in enumerate(imagine(model, samples, cods, target, batch)):
+        for name in imagined.maps:
+            whole[name][place], moving[name][place] = imagined.cosines(name)
+        for name, cod in conditions_of(cods[place]).items():
+            unchanged[name][place] = name != "generated" and cod is not None and cod == cods[place].generated
+    return Similarities(whole, moving, unchanged)
