@@ -1,61 +1,48 @@
-"""Renders the page from a run folder's files."""
+"""Renders the page from a run folder's files, or from analyses alone."""
 
 import base64
-import io
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from jinja2 import Environment, PackageLoader
-from matplotlib.figure import Figure
+from jinja2 import Environment, PackageLoader, TemplateError
 
+from thinkworld_trainer.report import charts
+from thinkworld_trainer.report.stored import Analyses
 from thinkworld_trainer.run_folder import RunFolder, write_whole
 
-_CURVES = ("token_loss", "future_loss", "flow_loss", "reward", "kl", "malformed_share")
-_POINTS = 120
+TITLE = "ThinkWorld: "
 
 
 def write_report(run: RunFolder) -> Path:
-    results, futures = run.read("results"), run.path / "futures.png"
-    videos = [
-        {"task": task, "outcome": outcome, "uri": _uri("video/mp4", path.read_bytes())}
-        for path in sorted((run.path / "videos").glob("*.*.*.mp4"))
-        for task, _, outcome in [path.stem.rsplit(".", 2)]
-    ]
-    template = Environment(loader=PackageLoader(__package__, "."), autoescape=True).get_template("page.html")
-    page = template.render(
-        name=run.path.resolve().name,
-        results=results,
-        recipe=run.read("recipe"),
-        curves=_uri("image/png", _curves(run.read_metrics())),
-        futures=_uri("image/png", futures.read_bytes()) if futures.exists() else None,
-        videos=videos,
-    )
-    write_whole(run.path / "report.html", page.encode())
+    write_whole(run.path / "report.html", render_run(run, Analyses.stored(run)))
     return run.path / "report.html"
 
 
-def _uri(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def render_run(run: RunFolder, analyses: Analyses | None) -> bytes:
+    results, recipe, lines = run.read("results"), run.read("recipe"), run.read_metrics()
+    videos = [
+        {"task": task, "outcome": outcome, "base64": _base64(path)}
+        for path in sorted((run.path / "videos").glob("*.*.*.mp4"))
+        for task, _, outcome in [path.stem.rsplit(".", 2)]
+    ]
+    drawn = run.path / "futures.png"  # All that a run of version 0.1 can show once its data has gone.
+    futures = _base64(drawn) if drawn.exists() and not (analyses and analyses.examples) else None
+    try:
+        fields = {"results": results, "recipe": recipe, "curves": charts.curves(lines), "videos": videos}
+        return render(run.path.resolve().name, analyses, futures=futures, **fields)
+    except (TemplateError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The results, metrics or analyses in {run.path} are damaged ({error}): restore them."
+        ) from error
 
 
-def _curves(lines: list[dict[str, Any]]) -> bytes:
-    series: dict[tuple[str, str], list[tuple[int, float]]] = {}
-    for line in lines:
-        for name in line.keys() - {"stage"}:
-            series.setdefault((line["stage"], name), []).append((line["step"], line[name]))
-    stages = dict.fromkeys(line["stage"] for line in lines)
-    shown = [(stage, name) for stage in stages for name in _CURVES if (stage, name) in series]
-    rows = max(1, -(-len(shown) // 4))
-    figure = Figure(figsize=(12, 2.5 * rows), layout="constrained")
-    for place, (stage, name) in enumerate(shown, start=1):
-        axes, points = figure.add_subplot(rows, 4, place), np.array(series[stage, name])
-        smooth = np.array([part.mean(0) for part in np.array_split(points, min(_POINTS, len(points)))])
-        axes.plot(*smooth.T, color="#2563eb", linewidth=1.3)
-        if held_out := series.get((stage, f"validation_{name}")):
-            axes.plot(*np.array(held_out).T, "o", color="#ea580c", markersize=4)
-        axes.set_title(f"{stage}: {name.replace('_', ' ')}", fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=100)
-    return png.getvalue()
+def render(name: str, analyses: Analyses | None, **run: Any) -> bytes:
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
+    page = environment.get_template("page.html").render(
+        title=TITLE + name, name=name, analyses=analyses, charts=charts, **run
+    )
+    return page.encode(errors="replace")  # A file's name need not be Unicode.
+
+
+def _base64(path: Path) -> str:
+    return base64.b64encode(path.read_bytes()).decode()

@@ -1,0 +1,57 @@
+"""The analyses outside a training run, where data, weights or DINO may have gone."""
+
+import os
+from collections.abc import Sequence
+
+from thinkworld_policy.checkpoint import load_manifest, locate
+from thinkworld_trainer.features import Features
+from thinkworld_trainer.machine import open_machine
+from thinkworld_trainer.report.analyses import EVERYTHING, NEVER_IMAGINED, ON_DATA, examine
+from thinkworld_trainer.report.reopening import Reopened, reopen
+from thinkworld_trainer.report.stored import Analyses
+from thinkworld_trainer.report.subject import Subject, subject_of
+from thinkworld_trainer.run_folder import RunFolder
+
+
+def of_run(run: RunFolder, paths: Sequence[str]) -> tuple[Analyses, list[str]]:
+    """The analyses, and what was missing. With anything missing, a later attempt may do better."""
+    if not run.checkpoint.exists():
+        gap = f"{run.checkpoint} has gone."
+        return Analyses(left_out={EVERYTHING: gap}), [gap]
+    subject = subject_of(run)
+    return _compute(subject, reopen(run, paths)) if subject else (NEVER_IMAGINED, [])
+
+
+def of_checkpoint(checkpoint: str, run: RunFolder | None, paths: Sequence[str]) -> Analyses:
+    """With no training to show, a page without analyses would be empty, so that is refused."""
+    folder = locate(checkpoint)
+    found, gaps = _compute(Subject(folder, folder, "this checkpoint"), reopen(run, paths))
+    if not found.table:
+        raise ValueError(f"Nothing could be analysed. {next(iter([*gaps, *found.left_out.values()]))}")
+    caution = (
+        "Training for actions alone moves the VLM from under its future head. If this checkpoint ends with such"
+        " post-training, its run's stages/rl or stages/vlm_sft shows what the model had learnt."
+        if found.thinks
+        else "This checkpoint writes no CoD, and does not record whether its future head was trained."
+    )
+    acted = not found.thinks or (load_manifest(folder).acts_for and folder.resolve().parent.name != "stages")
+    return found.model_copy(update={"notes": [*found.notes, caution]}) if acted else found
+
+
+def _compute(subject: Subject, opened: Reopened) -> tuple[Analyses, list[str]]:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise ValueError("Every rank would write the same page: start report without torchrun.")
+    with open_machine(opened.machine) as machine:
+        features = Features(load_manifest(subject.thinker).target, machine)
+        try:
+            _ = features.encoder
+        except OSError as error:
+            gap = f"The DINO target is missing: {error}."
+            return Analyses(left_out={EVERYTHING: gap}), [gap]
+        found = examine(subject, opened.data, features, machine, opened.config, opened.whole)
+    changes: dict[str, object] = {"notes": [*opened.notes, *found.notes]}
+    if not opened.data.sources:
+        changes["left_out"] = found.left_out | {
+            ON_DATA: "The run's data has gone. Say where it is with --data PATH."
+        }
+    return found.model_copy(update=changes), opened.notes
