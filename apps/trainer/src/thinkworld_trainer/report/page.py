@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, TemplateError
 from thinkworld_trainer.report import charts
 from thinkworld_trainer.report.stored import Analyses
 from thinkworld_trainer.run_folder import RunFolder, write_whole
+from thinkworld_trainer.tables import experiment_tables
 
 TITLE = "ThinkWorld: "
 
@@ -29,7 +30,9 @@ def render_run(run: RunFolder, analyses: Analyses | None) -> bytes:
     futures = _base64(drawn) if drawn.exists() and not (analyses and analyses.examples) else None
     try:
         fields = {"results": results, "recipe": recipe, "curves": charts.curves(lines), "videos": videos}
-        return render(run.path.resolve().name, analyses, futures=futures, **fields)
+        return render(
+            run.path.resolve().name, analyses, futures=futures, tables=experiment_tables(results), **fields
+        )
     except (TemplateError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"The results, metrics or analyses in {run.path} are damaged ({error}): restore them."

@@ -43,8 +43,7 @@ def subject_of(run: RunFolder) -> Subject | None:
         if stage in ("vlm_sft", "rl") or {"token_loss", "future_loss"} <= terms
     ]
     if thinking and (run.after(thinking[-1]).exists() or thinking[-1] == list(learnt)[-1]):
-        folder = run.after(thinking[-1]) if run.after(thinking[-1]).exists() else run.checkpoint
-        return Subject(folder, run.checkpoint, f"the model as {thinking[-1]} left it")
+        return Subject(run.model_after(thinking[-1]), run.checkpoint, f"the model as {thinking[-1]} left it")
     imagines = any("future_loss" in terms for terms in learnt.values())
     if not imagines and not (run.path / "init.json").exists() and not load_manifest(run.checkpoint).thinks:
         return None
