@@ -127,3 +127,15 @@ def test_a_bad_folder_gets_one_line(expert, tmp_path, damage, message):
     with pytest.raises((ValueError, OSError), match=message) as refusal:
         ActionExpert.from_pretrained(tmp_path / "saved")
     assert "\n" not in str(refusal.value)
+
+
+def test_saving_replaces_an_expert_but_no_other_model(expert, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for _ in range(2):
+        expert.save_pretrained("~/saved")
+    assert_same(ActionExpert.from_pretrained("~/saved"), expert)
+    (tmp_path / "saved/config.json").write_text('{"model_type": "gpt2"}')
+    (tmp_path / "saved/model.safetensors").write_text("the backbone")
+    with pytest.raises(FileExistsError, match="folder of its own"):
+        expert.save_pretrained("~/saved")
+    assert (tmp_path / "saved/model.safetensors").read_text() == "the backbone"

@@ -164,3 +164,7 @@ def test_bad_input_is_refused(expert, batch, name, change, message):
 def test_draws_without_their_axis_are_refused(expert, batch, draws):
     with pytest.raises(ValueError, match="must have shape"):
         loss_of(expert, batch, **draws)
+
+
+def test_seeds_may_be_a_tensor(expert):
+    torch.testing.assert_close(expert.draw(torch.tensor([[7, 0], [7, 1]])), expert.draw([(7, 0), (7, 1)]))

@@ -80,3 +80,10 @@ def test_malformed_candidates_fall_below_the_lowest_similarity_of_their_group():
 def test_shapes_that_would_broadcast_are_refused(shapes):
     with pytest.raises(ValueError, match="must"):
         world_reward(*map(torch.ones, shapes))
+
+
+def test_a_large_batch_scores_as_its_samples_do_alone():
+    torch.manual_seed(0)
+    imagined, (future, current) = torch.randn(7, 4, 196, 400), torch.randn(2, 7, 196, 400)
+    alone = [world_reward(imagined[[i]], future[[i]], current[[i]]) for i in range(7)]
+    torch.testing.assert_close(world_reward(imagined, future, current), torch.cat(alone), atol=1e-7, rtol=0)

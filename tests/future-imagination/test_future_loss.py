@@ -97,3 +97,16 @@ def test_pca_colors_of_a_blank_scene_and_of_bad_maps():
     for maps in ((), (torch.ones(5, 8),), (torch.ones(4, 8), torch.ones(4, 6)), (torch.ones(4, 8) / 0,)):
         with pytest.raises(ValueError):
             pca_colors(*maps)
+
+
+def test_pca_colors_of_wide_maps_are_exact_and_leave_the_global_generator_alone():
+    torch.manual_seed(0)
+    features = torch.randn(196, 400) / torch.arange(1, 401).sqrt()
+    state = torch.get_rng_state()
+    (picture,) = pca_colors(features)
+    assert torch.equal(torch.get_rng_state(), state)
+    rows = torch.nn.functional.normalize(features).numpy()
+    scores = np.linalg.svd(rows - rows.mean(axis=0))[0]
+    assert all(abs(np.corrcoef(picture[..., i].flatten(), scores[:, i])[0, 1]) > 0.995 for i in range(3))
+    torch.manual_seed(1)
+    assert torch.equal(pca_colors(features)[0], picture)

@@ -3,9 +3,11 @@ import re
 import runpy
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
@@ -81,7 +83,22 @@ def test_mixed_sizes_no_images_and_bf16():
     torch.testing.assert_close(target.bfloat16()(images), expected, atol=0.1, rtol=0)
 
 
-@pytest.mark.parametrize("images", [frames(1, 3, 16, 16) / 255, frames(1, 16, 16, 3), frames(3, 16, 16)])
+def test_a_batch_of_large_frames_gives_each_frames_own_features():
+    target, images = tiny_target(), frames(5, 3, 900, 1200)
+    torch.testing.assert_close(target(images), target(list(images)))
+
+
+@pytest.mark.parametrize(
+    "images",
+    [
+        frames(1, 3, 16, 16) / 255,
+        frames(1, 16, 16, 3),
+        frames(3, 16, 16),
+        frames(1, 3, 0, 16),
+        frames(1, 3, 16, 16).numpy(),
+        [Image.new("RGB", (16, 16))],
+    ],
+)
 def test_frames_in_another_form_are_refused(images):
     with pytest.raises(ValueError, match="uint8 RGB"):
         tiny_target()(images)
@@ -171,6 +188,34 @@ def test_missing_and_truncated_files_get_one_line(tmp_path):
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(ValueError, match="damaged"):
         FutureHead.from_pretrained(tmp_path)
+
+
+def test_saving_replaces_its_own_kind_but_no_other_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    head, target = FutureHead(SMALL), tiny_target()
+    target.model.save_pretrained(tmp_path / "dino")
+    for _ in range(2):
+        head.save_pretrained("~/head")
+    for module, name in ((target, "head"), (head, "dino")):
+        before = (tmp_path / name / "model.safetensors").read_bytes()
+        with pytest.raises(FileExistsError, match="folder of its own"):
+            module.save_pretrained(f"~/{name}")
+        assert (tmp_path / name / "model.safetensors").read_bytes() == before
+    assert FutureHead.from_pretrained("~/head").config == SMALL
+
+
+def test_a_hub_id_loads_or_gets_one_line(tmp_path, monkeypatch):
+    FutureHead(SMALL).save_pretrained(tmp_path)
+
+    def download(repository, name):
+        if repository != "owner/head":
+            raise huggingface_hub.errors.LocalEntryNotFoundError("many\nlines")
+        return tmp_path / name
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert FutureHead.from_pretrained("owner/head").config == SMALL
+    with pytest.raises(OSError, match=r"^owner/other .* gated or private$"):
+        FutureHead.from_pretrained("owner/other")
 
 
 def test_the_readme_runs(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from action_expert.chunking import Continuation
 from action_expert.config import ExpertConfig
 from action_expert.context import Layers
 
@@ -27,6 +28,12 @@ def check_chunk(name: str, chunk: Tensor, mask: Tensor | None, config: ExpertCon
         check_shape("mask", mask, chunk.shape)
         if mask.dtype != torch.bool:
             raise ValueError(f"mask must be bool, True on valid entries, not {mask.dtype}")
+
+
+def check_previous(previous: Continuation | None, noise: Tensor) -> None:
+    if previous is not None:
+        check_shape("previous.actions", previous.actions, noise.shape)
+        check_shape("previous.weights", previous.weights, noise.shape[:2])
 
 
 def check_context(

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from action_expert import flow, molmoact2, storage
 from action_expert.block import BLOCK_MODULATIONS, Block, Modulation
-from action_expert.checks import check_chunk, check_context, check_shape
+from action_expert.checks import check_chunk, check_context, check_previous
 from action_expert.chunking import Continuation
 from action_expert.config import ExpertConfig
 from action_expert.context import ContextProjection, Layers
@@ -53,12 +53,13 @@ class ActionExpert(nn.Module):
             for matrix in weight.chunk(2 if "gate_up" in name else 1):
                 nn.init.xavier_uniform_(matrix, gain=(2 * self.config.blocks) ** -0.5 if residual else 1.0)
 
-    def draw(self, seeds: Sequence[Seed], steps: int | None = None) -> FlowDraws:
+    def draw(self, seeds: Sequence[Seed] | Tensor, steps: int | None = None) -> FlowDraws:
         """Noise and times for `loss`, each example's from its own seed: an int, or a tuple like (step, id).
 
         An example gets the same draws whatever its batch, its device and the `steps` it is padded to.
         """
-        return flow.seeded_draws(seeds, steps or self.config.max_steps, self.config)
+        listed = seeds.tolist() if isinstance(seeds, Tensor) else seeds
+        return flow.seeded_draws(listed, steps or self.config.max_steps, self.config)
 
     def loss(
         self,
@@ -127,9 +128,7 @@ class ActionExpert(nn.Module):
             noise = torch.randn(full if mask is None else mask.shape, device=self.embed.weight.device)
         check_chunk("noise", noise, mask, self.config)
         check_context(keys, values, context_mask, len(noise), self.config)
-        if previous is not None:
-            check_shape("previous.actions", previous.actions, noise.shape)
-            check_shape("previous.weights", previous.weights, noise.shape[:2])
+        check_previous(previous, noise)
         with self._own_precision():
             network = self._condition(keys, values, context_mask, mask, 1, noise.shape[1])
             tables = self._euler_tables() if self.schedule is None else self.schedule.float()

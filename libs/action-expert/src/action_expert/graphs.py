@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from action_expert.checks import check_chunk, check_context, check_shape
+from action_expert.checks import check_chunk, check_context, check_previous, check_shape
 from action_expert.chunking import Continuation
 from action_expert.context import Layers, side_by_side
 from action_expert.expert import ActionExpert
@@ -58,6 +58,7 @@ class GraphedSampler:
         check_shape("noise", noise, self._noise.shape)
         check_chunk("noise", noise, mask, self._config)
         check_context(keys, values, context_mask, len(noise), self._config)
+        check_previous(previous, noise)
         tokens, layers = keys[0].shape[-2], self._context.shape[1]
         if tokens > self.tokens or len(keys) != layers:
             raise ValueError(
@@ -73,10 +74,5 @@ class GraphedSampler:
         self._context_mask[:, tokens:] = False
         self._noise.copy_(noise)
         self._mask[:] = True if mask is None else mask
-        for name, static, given in zip(
-            Continuation._fields, self._previous, previous or (None, None), strict=True
-        ):
-            if given is not None:
-                check_shape(f"previous.{name}", given, static.shape)
-            static[:] = 0 if given is None else given
+        self._previous.actions[:], self._previous.weights[:] = (0, 0) if previous is None else previous
         return self._replay()

@@ -64,15 +64,11 @@ class Checkpoint:
         self.source = source
         self.config_path = storage.locate(source, storage.CONFIG)
         shards = _shards(source)
-        for self.prefix in _PREFIXES:
-            self.shards = {
-                name.removeprefix(self.prefix): shard
-                for name, shard in shards.items()
-                if name.startswith(self.prefix)
-            }
-            if self.shards:
-                return
-        raise ValueError(f"{source} holds no action expert: use a checkpoint such as allenai/MolmoAct2")
+        used = [prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in shards)]
+        if not used:
+            raise ValueError(f"{source} holds no action expert: use a checkpoint such as allenai/MolmoAct2")
+        self.prefix = prefix = used[0]
+        self.shards = {name.removeprefix(prefix): shards[name] for name in shards if name.startswith(prefix)}
 
     def config(self, overrides: Mapping[str, Any]) -> ExpertConfig:
         top = storage.read_json(self.config_path)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,8 +25,10 @@ _VERSION = 1
 
 
 def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) -> None:
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     folder.mkdir(parents=True, exist_ok=True)
+    if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("format") != _FORMAT:
+        raise FileExistsError(f"{folder} holds another model's {CONFIG}: give the expert a folder of its own")
     header = {"format": _FORMAT, "version": _VERSION, "config": config.model_dump(mode="json")}
     # Both files are whole before either replaces an earlier save.
     with TemporaryDirectory(dir=folder) as staging:
@@ -40,20 +43,20 @@ def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) ->
 
 def locate(source: Source, name: str) -> Path:
     """A file of a folder, or of a hub repository, from which only that file is fetched."""
-    if Path(source).is_dir():
-        if not Path(source, name).is_file():
+    if (folder := Path(source).expanduser()).is_dir():
+        if not (folder / name).is_file():
             raise FileNotFoundError(f"{source} has no {name}: give the folder of a whole checkpoint")
-        return Path(source, name)
-    if not isinstance(source, str) or source.count("/") != 1 or source.startswith(("/", ".")):
+        return folder / name
+    if not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
         raise FileNotFoundError(
             f"{source} is not a folder: give a checkpoint folder or a hub id (owner/name)"
         )
 
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     try:
         return Path(hf_hub_download(source, name))
-    except (OSError, errors.EntryNotFoundError, errors.HFValidationError) as error:
+    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
         raise FileNotFoundError(
             f"{source} is not a folder, and the hub did not give its {name} ({type(error).__name__}): "
             "check the name and the network, and run `hf auth login` if it is gated or private"

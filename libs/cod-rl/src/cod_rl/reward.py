@@ -6,8 +6,16 @@ from torch import Tensor
 from cod_rl.config import PAPER, RewardConfig
 from cod_rl.shapes import check_axes, check_mask, check_shape
 
+# Samples are compared a few at a time, so that the FP32 products stay small beside the features.
+_VALUES_PER_BLOCK = 1 << 20
+
 
 def _cosine(a: Tensor, b: Tensor) -> Tensor:
+    samples = max(1, _VALUES_PER_BLOCK // max(1, a[:1].numel()))
+    return torch.cat(list(map(_block_cosine, a.split(samples), b.split(samples))))
+
+
+def _block_cosine(a: Tensor, b: Tensor) -> Tensor:
     # No matrix product: autocast or TF32 would round it by more than candidates differ.
     a, b = a.float(), b.float()
     lengths = torch.linalg.vector_norm(a, dim=-1) * torch.linalg.vector_norm(b, dim=-1)

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 # The darkest and brightest percent of patches saturate, so that a few outliers cannot grey out the rest.
 _CLIP = 0.01
+# A few directions are refined in place of a full decomposition, whose cost is cubic in the feature width.
+_DIRECTIONS, _ITERATIONS = 16, 6
 
 
 @torch.no_grad()
@@ -30,9 +32,10 @@ def pca_colors(*feature_maps: Tensor) -> tuple[Tensor, ...]:
     if not patches.isfinite().all():
         raise ValueError("a feature map holds NaN or infinity: leave out the samples that have no future")
     patches = patches - patches.mean(dim=0)
-    with torch.autocast("cpu", enabled=False):
-        axes = torch.linalg.eigh(patches.T @ patches).eigenvectors.flip(1)[:, :3]
-        # An eigenvector's sign is arbitrary; fixing it keeps the colours the same on every machine.
+    with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        axes = torch.svd_lowrank(patches, min(_DIRECTIONS, *patches.shape), _ITERATIONS)[2][:, :3]
+        # A component's sign is arbitrary; fixing it keeps the colours the same on every machine.
         axes = axes * axes.gather(0, axes.abs().argmax(dim=0, keepdim=True)).sign()
         scores = F.pad(patches @ axes, (0, 3 - axes.shape[1]))
     low, high = scores.quantile(torch.tensor([_CLIP, 1 - _CLIP]), dim=0)

@@ -1,6 +1,7 @@
 """The saved format of the head and of the target: `config.json` with a version, and `model.safetensors`."""
 
 import os
+import re
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -25,7 +26,12 @@ class _Header(BaseModel):
 
 
 def save(folder: Source, kind: str, config: BaseModel, module: nn.Module) -> None:
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    if _holds_another_model(folder, kind):
+        raise FileExistsError(
+            f"{folder} holds another model's {_CONFIG}: give the {kind} a folder of its own"
+        )
     header = _Header(format=kind, version=_VERSION, config=config.model_dump(mode="json"))
     # A save that fails half-way must leave the one before it.
     with TemporaryDirectory(dir=folder) as staging:
@@ -35,7 +41,7 @@ def save(folder: Source, kind: str, config: BaseModel, module: nn.Module) -> Non
         except SafetensorError as error:
             raise OSError(f"cannot write to {folder} ({error}): free some space or save elsewhere") from error
         for name in (_WEIGHTS, _CONFIG):
-            Path(staging, name).replace(Path(folder, name))
+            Path(staging, name).replace(folder / name)
 
 
 def load_config(source: Source, kind: str, config_type: type[Config]) -> Config:
@@ -68,15 +74,30 @@ def load_weights(source: Source, module: nn.Module) -> None:
         raise ValueError(f"{path} does not fit its {_CONFIG}: both must come from one save") from error
 
 
+def _holds_another_model(folder: Path, kind: str) -> bool:
+    try:
+        return _Header.model_validate_json((folder / _CONFIG).read_text(encoding="utf-8-sig")).format != kind
+    except FileNotFoundError:
+        return False
+    except ValueError:
+        return True
+
+
 def _file(source: Source, name: str) -> Path:
-    from transformers.utils import cached_file
+    folder = Path(source).expanduser()
+    if (folder / name).is_file():
+        return folder / name
+    if folder.exists() or not isinstance(source, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source):
+        raise FileNotFoundError(
+            f"{source} has no {name}: give a folder that save_pretrained wrote, or a hub id (owner/name)"
+        )
+
+    from huggingface_hub import hf_hub_download
 
     try:
-        path = cached_file(source, name)
-    except (OSError, ValueError) as error:
+        return Path(hf_hub_download(source, name))
+    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
         raise FileNotFoundError(
-            f"found no {name} in {source}: give a folder that save_pretrained wrote, or a hub id within reach"
+            f"{source} is not a folder, and the hub gave no {name} ({type(error).__name__}): "
+            "check the name and the network, and run `hf auth login` if it is gated or private"
         ) from error
-    if path is None:
-        raise FileNotFoundError(f"{source} has no {name}: give a folder that save_pretrained wrote")
-    return Path(path)

@@ -20,6 +20,8 @@ _PAPER_MODEL = "facebook/dinov3-vith16plus-pretrain-lvd1689m"
 _PAPER_PATCH_SIZE, _PAPER_WIDTH = 16, 1280
 _MODEL_TYPES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# Frames are resized a few at a time: as floats, a whole batch of large ones would dwarf the features.
+_VALUES_PER_RESIZE = 1 << 22
 
 
 class TargetShape(NamedTuple):
@@ -75,28 +77,18 @@ class DinoTarget(nn.Module):
         weight = next(self.model.parameters())
         if len(images) == 0:
             return weight.new_zeros(0, self.patches, self.feature_width, dtype=torch.float32)
-        batches = [images] if isinstance(images, Tensor) else [image[None] for image in images]
-        pixels = torch.cat([self._resize(batch, weight.device) for batch in batches]) / 255
+        size = (self.config.image_size, self.config.image_size)
+        resized = [
+            F.interpolate(frames.to(weight.device).float(), size, mode="bilinear", antialias=True)
+            for frames in _batches(images)
+        ]
+        pixels = torch.cat(resized) / 255
         mean, std = pixels.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
         # Under a caller's autocast, cached and fresh targets would differ.
         with torch.autocast(weight.device.type, enabled=False):
             tokens = self.model(pixel_values=((pixels - mean) / std).to(weight.dtype)).last_hidden_state
         # The class token and any registers come first.
         return tokens[:, -self.patches :].float().contiguous()
-
-    def _resize(self, batch: Tensor, device: torch.device) -> Tensor:
-        if (
-            not isinstance(batch, Tensor)
-            or batch.dtype != torch.uint8
-            or batch.ndim != 4
-            or batch.shape[1] != 3
-        ):
-            raise ValueError(
-                "images must be uint8 RGB, [batch, 3, height, width] or a list of [3, height, width], "
-                f"not {batch.dtype} {list(batch.shape)}: pass raw frames with the channels first"
-            )
-        size = (self.config.image_size, self.config.image_size)
-        return F.interpolate(batch.to(device).float(), size, mode="bilinear", antialias=True)
 
     def save_pretrained(self, folder: Source) -> None:
         """Save the architecture with the weights, so that loading needs no hub and no account."""
@@ -107,11 +99,31 @@ class DinoTarget(nn.Module):
     @classmethod
     def from_pretrained(cls, source: Source) -> Self:
         """Load what `save_pretrained` wrote. A published DINO is named by `TargetConfig.model` instead."""
+        from transformers.initialization import no_init_weights
+
         saved = storage.load_config(source, _FORMAT, _Saved)
-        target = cls(saved.target.model_copy(update={"random_init": saved.architecture}))
+        with no_init_weights():
+            target = cls(saved.target.model_copy(update={"random_init": saved.architecture}))
         storage.load_weights(source, target.model)
         target.config = saved.target
         return target
+
+
+def _batches(images: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    for frame in images[:1] if isinstance(images, Tensor) else images:
+        if not isinstance(frame, Tensor):
+            raise ValueError(
+                f"images must be uint8 RGB tensors, not {type(frame).__name__}: "
+                "convert each with torch.tensor(numpy.array(frame)).permute(2, 0, 1)"
+            )
+        if frame.dtype != torch.uint8 or frame.ndim != 3 or len(frame) != 3 or frame.numel() == 0:
+            raise ValueError(
+                "images must be uint8 RGB, [batch, 3, height, width] or a list of [3, height, width], not "
+                f"frames of {frame.dtype} {list(frame.shape)}: pass raw frames with the channels first"
+            )
+    if isinstance(images, Tensor):
+        return images.split(1 + _VALUES_PER_RESIZE // images[0].numel())
+    return [frame[None] for frame in images]
 
 
 def _shape(image_size: int, patch_size: int, width: int) -> TargetShape:
