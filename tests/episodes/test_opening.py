@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from thinkworld_episodes import SourceConfig, contact_sheet, inspect_source, open_source, open_sources
+from thinkworld_episodes import (
+    MixtureConfig,
+    SourceConfig,
+    contact_sheet,
+    inspect_source,
+    open_source,
+    open_sources,
+    training_statistics,
+)
 
 
 def test_a_robot_needs_only_numpy_and_pydantic():
@@ -104,3 +112,20 @@ def test_the_contact_sheet_shows_the_sample(make, tmp_path):
     assert sum(area for colour, area in areas.items() if 36 <= min(colour) <= max(colour) <= 44) > 20_000, (
         "the bars"
     )
+
+
+@pytest.mark.parametrize("name", ["summary.json", "episodes.npz", "rows.bin", "records.jsonl", "*.json"])
+def test_a_cache_that_is_cut_short_is_rebuilt(make, tmp_path, cache, name):
+    root = make.lerobot(tmp_path / "set")
+    statistics = training_statistics([open_source(root)], MixtureConfig())
+    for path in cache.rglob(name):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    make.check_lerobot(source := open_source(root))
+    assert training_statistics([source], MixtureConfig()) == statistics
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(make, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("THINKWORLD_CACHE", str(tmp_path / "file"))
+    with pytest.raises(OSError, match=r"Cannot write to the cache .* set THINKWORLD_CACHE"):
+        open_source(make.lerobot(tmp_path / "set"))

@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ CACHE_VERSION = 1
 def cache_folder() -> Path:
     from platformdirs import user_cache_path
 
-    return Path(os.environ.get("THINKWORLD_CACHE") or user_cache_path("thinkworld")) / "episodes"
+    return (
+        Path(os.environ.get("THINKWORLD_CACHE") or user_cache_path("thinkworld")).expanduser().absolute()
+        / "episodes"
+    )
 
 
 def digest(*parts: object) -> str:
@@ -39,11 +43,28 @@ def fingerprint(paths: Iterable[str | Path]) -> str:
 def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:
     """The JSON value that `compute` gives, computed once for each key."""
     path = cache_folder() / kind / f"{key}.json"
-    if path.exists():
+    with suppress(OSError, ValueError):  # Not there yet, or cut short by a crash.
         return json.loads(path.read_bytes())
     value = compute()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-        json.dump(value, draft)
-    Path(draft.name).replace(path)
+    with writing_in(path.parent):
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+            json.dump(value, draft)
+        Path(draft.name).replace(path)
     return value
+
+
+@contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Makes a folder of the cache. Nobody chose that place, so a failure to write there says how to move it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        # A full disk names no file. Any other file is one of the dataset's.
+        where = Path(error.filename or folder)
+        if not error.strerror or not (where.is_relative_to(folder) or folder.is_relative_to(where)):
+            raise
+        raise OSError(
+            f"Cannot write to the cache {cache_folder()} ({error.strerror}):"
+            " set THINKWORLD_CACHE to a folder that you can write to."
+        ) from error

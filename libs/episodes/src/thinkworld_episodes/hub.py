@@ -55,7 +55,7 @@ def local_path(text: str, download_limit: float = math.inf) -> Path:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise FileNotFoundError(
             f"{text} is not a local path, and the hub did not give it ({cause}): "
-            "check the name, and run `hf auth login` if it is private or gated."
+            "check the name and the network, and run `hf auth login` if it is private or gated."
         ) from error
     if size > download_limit:
         raise TooLargeToFetch(text, size, folder)

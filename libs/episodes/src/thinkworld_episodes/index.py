@@ -63,15 +63,22 @@ class Index:
     def __init__(self, folder: Path, dtype: np.dtype[Any]) -> None:
         self.folder, self.dtype = folder, dtype
         self.version = folder.name
+        self._build = self.version, (folder / "summary.json").stat().st_mtime_ns
         self.summary = Summary.model_validate_json((folder / "summary.json").read_bytes())
-        with np.load(folder / "episodes.npz") as arrays:
+        with (folder / "episodes.npz").open("rb") as file, np.load(file) as arrays:
             self.starts: NDArray[np.int64] = arrays["starts"]
             """Each episode's first row, and then the number of rows."""
             self.draws: NDArray[np.float64] = arrays["draws"]
             """A number in [0, 1) that each episode's name fixes, for the validation split."""
             self.spans: dict[str, NDArray[np.int64]] = {target: arrays[target] for target in TARGETS}
             self._offsets = arrays["offsets"]
-        self.has_times = (folder / "times.bin").stat().st_size > 0
+        rows, times, records, _ = (
+            (folder / name).stat().st_size
+            for name in ("rows.bin", "times.bin", "records.jsonl", "skipped.jsonl")
+        )
+        self.has_times, frames = times > 0, int(self.starts[-1])
+        if rows != frames * dtype.itemsize or times not in (0, 8 * frames) or records != self._offsets[-1]:
+            raise ValueError(f"The index {folder} is cut short: delete it.")
 
     def __hash__(self) -> int:
         return hash(self.version)
@@ -100,6 +107,6 @@ class Index:
 
     def _read(self, name: str, start: int, stop: int) -> bytes:
         # Read rather than mapped, so that a worker's resident memory stays flat.
-        file = held("index", (self.version, name), lambda: (self.folder / name).open("rb", buffering=0))
+        file = held("index", (self._build, name), lambda: (self.folder / name).open("rb", buffering=0))
         file.seek(start)
         return file.read(stop - start)

@@ -11,13 +11,14 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from .cache import cache_folder, digest, fingerprint
+from .cache import cache_folder, digest, fingerprint, writing_in
 from .config import SourceConfig
 from .index import FLAGS, Index, Summary, row_type
 from .labels import is_blank, label, remarks
@@ -36,23 +37,33 @@ def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig)
     settings = digest(path, reader.root, profile.model_dump(), choices)
     files = fingerprint(reader.files()), fingerprint([profile.urdf] if profile.urdf else [])
     folder = cache_folder() / "indexes" / settings / digest(settings, files)
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # Every rank of a job arrives here at once, and one scan serves them all.
-        with FileLock(folder.parent / "lock"):
-            if not folder.exists():
-                _remove_outdated(folder.parent)
-                draft = folder.parent / "draft"
-                draft.mkdir()
-                found = reader.scan(layout.keys, layout.embodiment.cameras)
-                progress = tqdm(
-                    found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None
-                )
-                _write(draft, _labelled(progress, layout, config), layout.embodiment.fps)
-                draft.rename(folder)
+    dtype = row_type(layout.embodiment, bool(layout.wrists))
+    if index := _whole_index(folder, dtype):
+        return index
+    # Every rank of a job arrives here at once, and one scan serves them all.
+    with writing_in(folder.parent), FileLock(folder.parent / "lock"):
+        if index := _whole_index(folder, dtype):
+            return index
+        shutil.rmtree(folder, ignore_errors=True)
+        _remove_outdated(folder.parent)
+        draft = folder.parent / "draft"
+        draft.mkdir()
+        found = reader.scan(layout.keys, layout.embodiment.cameras)
+        progress = tqdm(found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None)
+        _write(draft, _labelled(progress, layout, config), layout.embodiment.fps)
+        draft.rename(folder)
+    return Index(folder, dtype)
+
+
+def _whole_index(folder: Path, dtype: np.dtype[Any]) -> Index | None:
+    """None if there is none yet, or if a power cut or a cleaner of old files has left only a part."""
+    try:
+        index = Index(folder, dtype)
+    except (OSError, ValueError, EOFError, BadZipFile):
+        return None
     with suppress(OSError):
         os.utime(folder)
-    return Index(folder, row_type(layout.embodiment, bool(layout.wrists)))
+    return index
 
 
 def _remove_outdated(parent: Path) -> None:

@@ -32,7 +32,7 @@ def contact_sheet(source: Source | SourceLike, out_png: str | Path) -> Path:
     )
     sample = opened.sample(episode, frame, MixtureConfig(max_side=2 * VIEW_SIDE))
     title = f"{opened.name}, {opened.index.record(episode).name}, frame {frame}"
-    path = Path(out_png)
+    path = Path(out_png).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     _draw(sample, title).save(path, "PNG")
     return path
