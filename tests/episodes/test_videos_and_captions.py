@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from thinkworld_episodes import Mixture, MixtureConfig, inspect_source, open_source
+from thinkworld_episodes.media.sizes import shrunk
 
 TEXT = "pour the café, then stir"
 CAPTIONS = {
@@ -101,3 +102,9 @@ def test_clips_shorter_than_the_horizon_are_refused(make, tmp_path):
 def test_pictures_shrink_to_max_side(make, folder):
     picture = open_source(folder).sample(0, 9, MixtureConfig(max_side=48)).future
     assert (picture.shape, make.number(picture)) == ((8, 48, 3), 19)
+
+
+def test_video_shrinks_to_the_pixels_that_a_deployed_policy_gets(folder):
+    source = open_source(folder)
+    whole, small = (source.sample(0, 9, MixtureConfig(max_side=side)).future for side in (None, 41))
+    np.testing.assert_array_equal(small, shrunk(whole, 41))

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image as Pillow
 
 from thinkworld_episodes import Embodiment, Image, Observation
-from thinkworld_episodes.media.sizes import fitted
+from thinkworld_episodes.media.sizes import shrunk
 
 MAX_SIDE = 8192
 MAX_INSTRUCTION = 10_000
@@ -65,10 +64,7 @@ def _image(value: Any, name: str, max_side: int | None) -> Image:
         raise ValueError(
             f"The picture of {name} is {list(image.shape)}: each side must be 8 to {MAX_SIDE} pixels."
         )
-    size = fitted(image.shape[1], image.shape[0], max_side)
-    if size == image.shape[1::-1]:
-        return image
-    return np.array(Pillow.fromarray(image).resize(size, Pillow.Resampling.BOX))
+    return shrunk(image, max_side)
 
 
 def _state(value: Any, embodiment: Embodiment) -> NDArray[np.float32] | None:

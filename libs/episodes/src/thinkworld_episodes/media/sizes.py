@@ -1,9 +1,16 @@
-"""The size at which pictures are returned."""
+"""Shrinking to `max_side`. Readers and deployed policies both call this, so that they see the same pixels."""
+
+import numpy as np
+from PIL import Image as Pillow
+
+from ..types import Image
 
 
-def fitted(width: int, height: int, max_side: int | None) -> tuple[int, int]:
-    """The same shape with no side over `max_side`; never larger than it was."""
+def shrunk(picture: Image, max_side: int | None) -> Image:
+    """The same shape with no side over `max_side`, by averaging; never larger than it was."""
+    height, width = picture.shape[:2]
     if max_side is None or max(width, height) <= max_side:
-        return width, height
+        return picture
     scale = max_side / max(width, height)
-    return max(1, round(width * scale)), max(1, round(height * scale))
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    return np.array(Pillow.fromarray(picture).resize(size, Pillow.Resampling.BOX))

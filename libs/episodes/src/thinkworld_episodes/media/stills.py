@@ -14,7 +14,7 @@ from PIL import ImageOps
 
 from ..types import Image
 from .handles import held
-from .sizes import fitted
+from .sizes import shrunk
 
 
 def decode(encoded: bytes | Path, max_side: int | None = None) -> Image:
@@ -22,14 +22,9 @@ def decode(encoded: bytes | Path, max_side: int | None = None) -> Image:
     try:
         with Pillow.open(io.BytesIO(encoded) if isinstance(encoded, bytes) else encoded) as picture:
             ImageOps.exif_transpose(picture, in_place=True)
-            return _shrunk(picture if picture.mode == "RGB" else picture.convert("RGB"), max_side)
+            return shrunk(np.array(picture if picture.mode == "RGB" else picture.convert("RGB")), max_side)
     except (Pillow.DecompressionBombError, SyntaxError) as error:
         raise OSError(str(error)) from error
-
-
-def _shrunk(picture: Pillow.Image, max_side: int | None) -> Image:
-    size = fitted(*picture.size, max_side)
-    return np.array(picture if size == picture.size else picture.resize(size, Pillow.Resampling.BOX))
 
 
 def cell_content(cell: Any, root: Path) -> bytes | Path:
@@ -70,7 +65,7 @@ def from_libero(path: Path, key: str, rows: Sequence[int], version: str, max_sid
     import h5py
 
     frames = held("media", (version, path), lambda: h5py.File(path, "r", locking=False))[key]
-    return [_shrunk(Pillow.fromarray(frames[row][::-1, ::-1]), max_side) for row in rows]
+    return [shrunk(frames[row][::-1, ::-1].copy(), max_side) for row in rows]
 
 
 def open_zarr(path: Path) -> Any:

@@ -12,7 +12,7 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from ..types import Image
-from .sizes import fitted
+from .sizes import shrunk
 
 # No packet is stored more than this many seconds after its turn to be shown.
 MAX_REORDERING = 1.0
@@ -180,16 +180,8 @@ class Video:
         self._codec.flush_buffers()
 
     def _rgb(self, frame: Any, max_side: int | None) -> Image:
-        width, height = fitted(frame.width, frame.height, max_side)
         pixels = self._colours.reformat(
-            frame,
-            width,
-            height,
-            "rgb24",
-            interpolation="BILINEAR" if width == frame.width else "AREA",
-            src_color_range=frame.color_range,
-            threads=1,
+            frame, format="rgb24", interpolation="BILINEAR", src_color_range=frame.color_range, threads=1
         ).to_ndarray()
-        return np.ascontiguousarray(
-            np.rot90(pixels, round(frame.rotation / 90)) if frame.rotation else pixels
-        )
+        upright = np.rot90(pixels, round(frame.rotation / 90)) if frame.rotation else pixels
+        return np.ascontiguousarray(shrunk(upright, max_side))
