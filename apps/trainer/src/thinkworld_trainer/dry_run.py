@@ -1,20 +1,13 @@
 """What a recipe would train and what that needs, worked out on a model that has sizes but no weights."""
 
-import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
-from action_expert import ActionExpert, ExpertConfig
-from future_imagination import FutureHead, ImaginationConfig
-from motion_tokenizer import MotionTokenizer
 from thinkworld_episodes import (
     Embodiment,
     Observation,
@@ -25,10 +18,8 @@ from thinkworld_episodes import (
     open_sources,
     training_statistics,
 )
-from thinkworld_policy import Example, ThinkWorld, build_model
-from thinkworld_policy.backbones import open_backbone
+from thinkworld_policy import Example, ThinkWorld, build_model, load_model
 from thinkworld_policy.checkpoint import load_manifest, locate
-from thinkworld_policy.vocabulary import Vocabulary
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.loading import StepData, Steps
 from thinkworld_trainer.loop import unfreeze
@@ -55,7 +46,7 @@ _ASSUMED = Embodiment(
 def dry_run(recipe: Recipe) -> Iterator[str]:
     """The lines to print. It writes no run folder and records no demonstrations."""
     if recipe.init:
-        recipe = recipe.model_copy(update={"init": str(_settings_of(recipe.init))})
+        recipe = recipe.model_copy(update={"init": str(locate(recipe.init, weights=False))})
     prompt = load_manifest(Path(recipe.init)).prompt if recipe.init else recipe.model.prompt
     mixture = recipe.data.mixture.model_copy(update={"history_frames": prompt.history_frames})
     data, machine = (
@@ -140,7 +131,7 @@ def _hollow_model(recipe: Recipe, data: Data) -> ThinkWorld:
         "assumed": Statistics(state=unit, actions=unit)
     }
     if recipe.init:
-        model = _hollow_checkpoint(Path(recipe.init))
+        model = load_model(recipe.init, weights=False)
         model.adopt(embodiments, statistics)
         return model
     config = recipe.model.model_copy(update={"random_weights": True, "expert_weights": None})
@@ -150,27 +141,3 @@ def _hollow_model(recipe: Recipe, data: Data) -> ThinkWorld:
     pretrained = isinstance(config.backbone, str) and not recipe.model.random_weights
     model.manifest = model.manifest.model_copy(update={"pretrained": pretrained})
     return model
-
-
-def _hollow_checkpoint(folder: Path) -> ThinkWorld:
-    def settings(part: str) -> object:
-        return json.loads((folder / part / "config.json").read_bytes()).get("config")
-
-    motions = MotionTokenizer.from_pretrained(folder / "motion_tokenizer")
-    vocabulary = Vocabulary(
-        Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes()), motions.vocab_size
-    )
-    with torch.device("meta"):
-        backbone = open_backbone(folder.resolve() / "backbone", weights=False)
-        expert = ActionExpert(ExpertConfig.model_validate(settings("expert")))
-        head = FutureHead(ImaginationConfig.model_validate(settings("future_head")))
-    return ThinkWorld(load_manifest(folder), vocabulary, motions, backbone, expert, head)
-
-
-def _settings_of(checkpoint: str) -> Path:
-    """A checkpoint's folder. Of one on the hub only the small files are fetched."""
-    path = Path(checkpoint).expanduser()
-    if not path.parent.exists():
-        with suppress(Exception):  # `locate` says what is wrong.
-            return locate(snapshot_download(checkpoint, allow_patterns=["*.json", "motion_*/*"]))
-    return locate(checkpoint)

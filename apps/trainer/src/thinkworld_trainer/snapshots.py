@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from thinkworld_policy.checkpoint import publish
+from thinkworld_policy.folders import publish
 from thinkworld_trainer.engine import Engine
 from thinkworld_trainer.machine import Machine
 

@@ -6,9 +6,8 @@ Names load when they are first used, so that a robot's client imports no torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from thinkworld_episodes import Observation as Observation
-
 if TYPE_CHECKING:
+    from thinkworld_episodes import Observation as Observation
     from thinkworld_policy.augmentation import AugmentationConfig as AugmentationConfig
     from thinkworld_policy.backbones.scratch import ScratchConfig as ScratchConfig
     from thinkworld_policy.batch import Batch as Batch
@@ -41,14 +40,15 @@ _NAMES = {
     "runtime": ("Policy",),
     "thinking": ("Thoughts", "score", "think"),
 }
-_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+_MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
+_MODULES["Observation"] = "thinkworld_episodes"
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:
-    return ["Observation", *_MODULES]
+    return list(_MODULES)

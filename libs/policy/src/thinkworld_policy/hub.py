@@ -2,18 +2,15 @@
 
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
-from safetensors import SafetensorError, safe_open
 
-from thinkworld_policy.checkpoint import MANIFEST, load_manifest, locate
-from thinkworld_policy.model import Manifest
+from thinkworld_policy.folders import HUB_ID, MANIFEST, first_line, is_own, locate_whole, own_files
 
-_NETWORKS = ("backbone", "expert", "future_head")
-# Whatever else lies in the folder, such as notes or credentials, stays on this machine.
-_OURS = re.compile(
-    rf"{re.escape(MANIFEST)}|tokenizer\.json|({'|'.join(_NETWORKS)}|motion_tokenizer)/[^./][^/]*\.(json|safetensors)"
-)
+if TYPE_CHECKING:
+    from thinkworld_policy.model import Manifest
+
 _CARD = "README.md"
 
 
@@ -22,10 +19,13 @@ def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> s
 
     The card is the checkpoint's own `README.md` if it has one, and otherwise `model_card`.
     """
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id, re.ASCII):
+    if not HUB_ID.fullmatch(repo_id):
         raise ValueError(f"{repo_id!r} is not a hub id: write it as owner/name.")
-    folder = locate(Path(checkpoint).expanduser().absolute())
-    manifest, files = load_manifest(folder), _files(folder)
+    folder = locate_whole(Path(checkpoint).expanduser().absolute())
+    from thinkworld_policy.checkpoint import load_model  # Slow to import.
+
+    # Whatever else lies in the folder, such as notes or credentials, stays on this machine.
+    manifest, files = load_model(folder, weights=False).manifest, own_files(folder)
     card = (
         (folder / _CARD).read_bytes()
         if (folder / _CARD).is_file()
@@ -50,7 +50,7 @@ def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> s
     changes: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationAdd(_CARD, card)]
     changes += [CommitOperationAdd(name, folder / name) for name in files]
     # An earlier checkpoint's weights, sharded differently, would be loaded in place of these.
-    changes += [CommitOperationDelete(name) for name in sorted(there - set(files)) if _OURS.fullmatch(name)]
+    changes += [CommitOperationDelete(name) for name in sorted(there - set(files)) if is_own(name)]
     try:
         api.create_commit(repo_id, changes, commit_message="Upload the checkpoint", parent_commit=info.sha)
     except Exception as error:
@@ -58,7 +58,7 @@ def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> s
     return str(url)
 
 
-def model_card(manifest: Manifest, repo_id: str) -> str:
+def model_card(manifest: "Manifest", repo_id: str) -> str:
     """What a robot must match to use the checkpoint. It names no licence, which is the owner's to choose."""
     header = ModelCardData(library_name="thinkworld", pipeline_tag="robotics", tags=["robotics", "vla"])
     backbone = "pretrained weights" if manifest.pretrained else "random weights"
@@ -99,29 +99,13 @@ def model_card(manifest: Manifest, repo_id: str) -> str:
     return "\n".join(lines)
 
 
-def _files(folder: Path) -> list[str]:
-    found = (path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")])
-    names = sorted(filter(_OURS.fullmatch, found))
-    needed = ["tokenizer.json", "motion_tokenizer/*.json"]
-    needed += [f"{network}/{file}" for network in _NETWORKS for file in ("config.json", "*.safetensors")]
-    if missing := [pattern for pattern in needed if not any(folder.glob(pattern))]:
-        raise ValueError(f"The checkpoint {folder} has no {', '.join(missing)}: copy it again.")
-    for name in (name for name in names if name.endswith(".safetensors")):
-        try:
-            with safe_open(folder / name, "numpy"):
-                pass
-        except SafetensorError as error:
-            raise ValueError(f"{folder / name} is damaged ({error}): copy it again.") from error
-    return names
-
-
 def _text(value: str) -> str:
     """Names come from datasets, and must not become Markdown or HTML."""
     return re.sub(r"([\\`*_\[\]<>|&#~$!:@])", r"\\\1", " ".join(value.split()))
 
 
 def _refused(repo_id: str, error: Exception) -> OSError:
-    cause = (str(error).strip() or type(error).__name__).splitlines()[0]
     return OSError(
-        f"Cannot push to {repo_id} ({cause}): check the network, and `hf auth login` with a token that may write."
+        f"Cannot push to {repo_id} ({first_line(error)}):"
+        " check the network, and `hf auth login` with a token that may write."
     )

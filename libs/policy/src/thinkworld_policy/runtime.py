@@ -15,8 +15,9 @@ from action_expert import continuation
 from action_expert.packing import pack_linears
 from thinkworld_episodes import Embodiment, Image, Observation
 from thinkworld_policy.actor import Actor
-from thinkworld_policy.checkpoint import load_manifest, load_model, locate
+from thinkworld_policy.checkpoint import load_manifest, load_model
 from thinkworld_policy.checks import checked, checked_actions
+from thinkworld_policy.folders import first_line, locate
 from thinkworld_policy.history import History
 from thinkworld_policy.model import Manifest, ThinkWorld, has_bf16
 from thinkworld_policy.prompt import Picture, Prompt
@@ -67,9 +68,7 @@ class Policy:
         """
         if precision not in ("auto", "bf16", "fp32"):
             raise ValueError(f"The precision is {precision!r}: use auto, bf16 or fp32.")
-        where = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if where.type == "cuda" and (where.index or 0) >= torch.cuda.device_count():
-            raise ValueError(f"torch sees no GPU {device}: check the driver, or use the device cpu.")
+        where = _device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         folder = locate(source, future_head=False)
         _choose(load_manifest(folder), embodiment)
         large = sum(path.stat().st_size for path in folder.glob("backbone/*.safetensors")) > _LARGE_BYTES
@@ -200,6 +199,17 @@ def for_inference(model: ThinkWorld, device: torch.device, dtype: torch.dtype) -
         for module in list(part.modules()):
             pack_linears(module, rows=1024)
     return model
+
+
+def _device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:  # Each kind of device has its own way of being absent.
+        raise ValueError(
+            f"torch cannot use the device {name} ({first_line(error):.100}):"
+            " use cpu, or cuda with a working driver."
+        ) from error
+    return torch.device(name)
 
 
 def _choose(manifest: Manifest, name: str | None) -> Embodiment:

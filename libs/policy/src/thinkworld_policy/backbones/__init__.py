@@ -9,17 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.backbones.qwen3_vl import Qwen3VL
 from thinkworld_policy.backbones.smolvlm import SmolVLM
+from thinkworld_policy.folders import first_line
 
 _BACKBONES: dict[str, type[Qwen3VL | SmolVLM]] = {"qwen3_vl": Qwen3VL, "smolvlm": SmolVLM}
 
 
-def open_backbone(name: str | Path, *, weights: bool = True, dtype: torch.dtype = torch.float32) -> Backbone:
-    """From a hub id or a folder. Without `weights` it is initialised at random and none are fetched."""
+def open_backbone(
+    name: str | Path, *, weights: bool = True, dtype: torch.dtype = torch.float32, exact: bool = False
+) -> Backbone:
+    """From a hub id or a folder. Without `weights` it is initialised at random and none are fetched.
+
+    `exact` refuses tensors that the config has no place for, which a published model may carry.
+    """
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     config = _fetch(AutoConfig, name)
@@ -28,12 +35,17 @@ def open_backbone(name: str | Path, *, weights: bool = True, dtype: torch.dtype 
     if not weights:
         return _BACKBONES[config.model_type](AutoModelForImageTextToText.from_config(config, dtype=dtype))
     vlm, report = _fetch(
-        AutoModelForImageTextToText, name, dtype=dtype, use_safetensors=True, output_loading_info=True
+        AutoModelForImageTextToText,
+        name,
+        dtype=dtype,
+        use_safetensors=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(
-            f"{name} lacks {len(missing)} tensors, such as {missing[0]}: copy or download it again."
-        )
+    wrong = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if wrong := wrong + list(report["unexpected_keys"] if exact else ()):
+        cause = ValueError(f"{len(wrong)} tensors, such as {min(wrong)}, do not fit config.json")
+        raise ValueError(f"Cannot open the backbone {name} ({cause}): copy or download it again.") from cause
     return _BACKBONES[config.model_type](vlm)
 
 
@@ -61,8 +73,8 @@ def _fetch(kind: Any, name: str | Path, **options: Any) -> Any:
     try:
         with without_progress_bars() if Path(name).exists() else nullcontext():
             return kind.from_pretrained(name, trust_remote_code=False, **options)
-    except OSError as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise OSError(
-            f"Cannot open the backbone {name} ({str(error).splitlines()[0]}). Check the name and the network,"
+            f"Cannot open the backbone {name} ({first_line(error)}). Check the name and the network,"
             " run `hf auth login` if it is gated, or set model.backbone to a folder that holds it."
         ) from error

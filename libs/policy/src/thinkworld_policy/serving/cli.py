@@ -2,15 +2,16 @@
 
 import argparse
 import logging
-import os
 import signal
-import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import ValidationError
 
+from thinkworld_policy.command import as_command
+from thinkworld_policy.folders import locate_whole
 from thinkworld_policy.serving.config import TOKEN_VARIABLE, ServerConfig
 
 if TYPE_CHECKING:
@@ -30,8 +31,13 @@ def _pair(text: str) -> tuple[str, str]:
     return key.strip(), camera.strip()
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}. See `{self.prog} --help`.\n")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="thinkworld-serve", description="Serve a ThinkWorld checkpoint.")
+    parser = _Parser(prog="thinkworld-serve", description="Serve a ThinkWorld checkpoint.")
     parser.set_defaults(**ServerConfig().model_dump(exclude={"cameras"}))
     add = parser.add_argument
     add("checkpoint", metavar="CHECKPOINT", help="a checkpoint's folder, a run folder or a hub id")
@@ -81,11 +87,12 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
         raise OSError(
             f"This needs {' and '.join(modules)}: install thinkworld-policy with its {extra} extra."
         )
+    folder = locate_whole(options.checkpoint, future_head=False)
 
     from thinkworld_policy.runtime import Policy
 
     policy = Policy.from_pretrained(
-        options.checkpoint,
+        folder,
         options.embodiment,
         device=options.device,
         precision=options.precision,
@@ -114,19 +121,8 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    os.environ.setdefault(
-        "GOMP_SPINCOUNT", "1000"
-    )  # Or torch's idle threads fight the robot's for the cores.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger(__package__).setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with start(arguments) as listener:
-            listener.wait()
-    except KeyboardInterrupt:
-        return
-    except (ValueError, OSError) as error:
-        if os.environ.get("THINKWORLD_TRACEBACK"):
-            raise
-        sys.exit(f"Error: {' '.join(str(error).split())}")
+    with as_command(), suppress(KeyboardInterrupt), start(arguments) as listener:
+        listener.wait()
