@@ -77,3 +77,11 @@ def test_the_papers_sizes(samples):
     assert list(trains.values()) == [["language model", "future head"], ["action expert"], ["language model"]]
     # Three views of 192 tokens and eight pairs of history frames of 48, then the text.
     assert 960 < int(re.search(r"tokens +([\d,]+)", paper["action_sft"])[1].replace(",", "")) < 1200
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_weights_memory_is_what_a_stage_holds(prepare, precision):
+    run = prepare("action_sft", f"machine.precision={precision}")
+    example = run.steps.example(run.steps.streams[0], 0, StepData())
+    held = sum(weight.nbytes for weight in run.model.parameters())
+    assert Footprint(run.recipe, run.stage, run.model, example).weights() == held

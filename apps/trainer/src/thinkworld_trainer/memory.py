@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from thinkworld_policy import Example, ThinkWorld
 from thinkworld_trainer.muon import hidden_matrices
@@ -42,9 +42,11 @@ class Footprint:
         """The model, the DINO target and RL's reference."""
         width = self.model.future_head.config.feature_width
         dino = _LARGE_DINOS.get(width, 144 * width**2) if self.example.future else 0
-        refers = isinstance(self.stage, Rl) and self.stage.config.grpo.kl > 0
+        refers = isinstance(self.stage, Rl) and (self.stage.config.grpo.kl or self.stage.config.frozen_scorer)
         copied = count(language_parameters(self.model)) if refers else 0
-        return 4 * (count(self.model.parameters()) + copied) + self.precision * dino
+        return (
+            4 * (count(self.model.parameters()) + copied) - 2 * count(self._rounded()) + self.precision * dino
+        )
 
     def optimizer(self, ranks: int) -> float:
         """The gradients and the moments."""
@@ -86,11 +88,17 @@ class Footprint:
 
         # Autocast keeps a BF16 copy of each weight that is trained, or that a backward pass will need.
         kept = learns and not self.recipe.machine.activation_checkpointing
-        cast = [
+        cast = {
             p for part in (backbone, model.future_head) for p in part.parameters() if kept or p.requires_grad
-        ]
+        }
         samples = min(self.recipe.machine.micro_batch, -(-self.stage.config.batch // ranks))
-        return samples * size + (2 * count(cast) if half == 2 else 0)
+        return samples * size + (2 * count(cast - self._rounded()) if half == 2 else 0)
+
+    def _rounded(self) -> set[Tensor]:
+        """The frozen matrices that `Backbone.round_frozen` holds in BF16."""
+        backbone = self.model.backbone
+        linear = [m for m in backbone.modules() if isinstance(m, nn.Linear) and m is not backbone.vlm.lm_head]
+        return {m.weight for m in linear if self.precision == 2 and not m.weight.requires_grad}
 
     def _stack(self, tokens: int, layers: int, width: int, mlp_width: int, precision: int) -> int:
         whole = _layer(width, mlp_width, precision)
