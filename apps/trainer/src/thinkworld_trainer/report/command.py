@@ -1,7 +1,7 @@
 """`thinkworld report`: the page of a run, or of any checkpoint on any data."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -31,14 +31,19 @@ def report(path: str, data: Sequence[str], out: Path | None, again: bool) -> Pat
             from thinkworld_trainer.report.computing import of_run  # Only this needs torch.
 
             found, gaps = of_run(run, data)
-            if gaps and in_place and (run.path / "analyses.json").exists():
-                raise ValueError(
-                    f"{gaps[0]} The stored analyses are kept: leave out --again, or give --data."
-                )
+            if in_place and (gaps or not found.table) and _has_table(run):
+                cause = next(iter([*gaps, *found.left_out.values()]))
+                raise ValueError(f"{cause} The stored analyses are kept: leave out --again, or give --data.")
             if in_place and not gaps:
                 found.store(run)
         write_whole(page, render_run(run, found))
     return page
+
+
+def _has_table(run: RunFolder) -> bool:
+    with suppress(ValueError):
+        return bool((stored := Analyses.stored(run)) and stored.table)
+    return False
 
 
 def _report_checkpoint(path: str, data: Sequence[str], out: Path | None) -> Path:

@@ -117,14 +117,17 @@ def agreement(
 ) -> tuple[float, float] | None:
     """How often a state's nearest neighbour has its label, and how often a random one has.
 
-    Neighbours come from other episodes, since the next window of the same one is alike in every way.
+    Neighbours come from other episodes, since the next window of the same one is alike in every way. A state
+    whose label no other episode has is not asked.
     """
-    if len(set(labels)) < 2 or len(set(episodes)) < 2:
+    others, alike = episodes[:, None] != episodes, labels[:, None] == labels
+    asked = (alike & others).any(1)
+    if len(set(labels[asked])) < 2:
         return None
     unit = states / np.linalg.norm(states, axis=1, keepdims=True)
-    others, alike = episodes[:, None] != episodes, labels[:, None] == labels
     nearest = np.where(others, unit @ unit.T, -np.inf).argmax(1)
-    return float((labels[nearest] == labels).mean()), float(((alike & others).sum(1) / others.sum(1)).mean())
+    chance = (alike & others).sum(1) / others.sum(1)
+    return float((labels[nearest] == labels)[asked].mean()), float(chance[asked].mean())
 
 
 def _looks(sample: Sample, maps: dict[str, NDArray[np.float32]]) -> Looks:

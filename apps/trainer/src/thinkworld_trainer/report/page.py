@@ -12,6 +12,7 @@ from thinkworld_trainer.run_folder import RunFolder, write_whole
 from thinkworld_trainer.tables import experiment_tables
 
 TITLE = "ThinkWorld: "
+_TEMPLATES = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
 
 
 def write_report(run: RunFolder) -> Path:
@@ -40,8 +41,7 @@ def render_run(run: RunFolder, analyses: Analyses | None) -> bytes:
 
 
 def render(name: str, analyses: Analyses | None, **run: Any) -> bytes:
-    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
-    page = environment.get_template("page.html").render(
+    page = _TEMPLATES.get_template("page.html").render(
         title=TITLE + name, name=name, analyses=analyses, charts=charts, **run
     )
     return page.encode(errors="replace")  # A file's name need not be Unicode.

@@ -21,7 +21,8 @@ class Subject(NamedTuple):
     description: str
 
     def load(self, machine: Machine) -> ThinkWorld:
-        gc.collect()  # Training's model and optimiser may still hold the GPU's memory.
+        if machine.device.type == "cuda":
+            gc.collect()  # Training's model and optimiser may still hold the GPU's memory.
         model = load_model(self.thinker)
         model.bf16 = machine.bf16_for(model)
         if model.bf16:
