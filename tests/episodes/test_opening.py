@@ -1,5 +1,6 @@
 """Paths, hub ids, collections, the index's cache, and what importing costs."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -129,3 +130,10 @@ def test_a_cache_that_cannot_be_written_names_its_variable(make, tmp_path, monke
     monkeypatch.setenv("THINKWORLD_CACHE", str(tmp_path / "file"))
     with pytest.raises(OSError, match=r"Cannot write to the cache .* set THINKWORLD_CACHE"):
         open_source(make.lerobot(tmp_path / "set"))
+
+
+def test_a_hub_id_gets_one_line_offline_in_a_process_that_has_imported_nothing(tmp_path):
+    code = "import thinkworld_episodes as e\ntry: e.inspect_source('lab/set')\nexcept OSError as error: print(error)"
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    (line,) = subprocess.check_output([sys.executable, "-c", code], text=True, env=offline).splitlines()
+    assert line.startswith("lab/set is not a local path") and "network" in line

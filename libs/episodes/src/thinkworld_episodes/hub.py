@@ -25,26 +25,30 @@ class TooLargeToFetch(OSError):
         self.metadata = metadata
 
 
-def local_path(text: str, download_limit: float = math.inf) -> Path:
-    """A path that exists wins; then LeRobot's own folder of recordings; then the hub."""
-    path = Path(text).expanduser()
-    if path.exists():
-        return Path(os.path.abspath(path))  # noqa: PTH100 - `resolve` would leave a hub snapshot for its blobs
-    named = HUB_ID.fullmatch(text)
-    if not named or text.lower().endswith(FILE_SUFFIXES):
+def hub_dataset(text: str) -> re.Match[str] | None:
+    """The `id` and `revision` that `text` names, or None for a path that exists. Anything else is refused."""
+    if Path(text).expanduser().exists():
+        return None
+    if not (named := HUB_ID.fullmatch(text)) or text.lower().endswith(FILE_SUFFIXES):
         raise FileNotFoundError(
             f"{text} does not exist: give a folder, a file, or a hub dataset as owner/name."
         )
+    return named
 
-    import huggingface_hub
 
-    home = os.environ.get("HF_LEROBOT_HOME") or Path(huggingface_hub.constants.HF_HOME) / "lerobot"
+def local_path(text: str, download_limit: float = math.inf) -> Path:
+    """A path that exists wins; then LeRobot's own folder of recordings; then the hub."""
+    if (named := hub_dataset(text)) is None:
+        # `resolve` would leave a hub snapshot for its blobs.
+        return Path(os.path.abspath(Path(text).expanduser()))  # noqa: PTH100
+
+    from huggingface_hub import constants, snapshot_download
+
+    home = os.environ.get("HF_LEROBOT_HOME") or Path(constants.HF_HOME) / "lerobot"
     recorded = Path(home).expanduser() / named["id"]
     if not named["revision"] and (recorded / "meta/info.json").exists() and (recorded / "data").exists():
         return recorded.absolute()
-    fetch: Any = partial(
-        huggingface_hub.snapshot_download, named["id"], repo_type="dataset", revision=named["revision"]
-    )
+    fetch: Any = partial(snapshot_download, named["id"], repo_type="dataset", revision=named["revision"])
     size = 0
     if download_limit < math.inf:
         with suppress(Exception):  # Offline, the download below finds the cached copy or names the fault.

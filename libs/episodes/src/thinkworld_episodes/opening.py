@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from .channels import distinct
 from .config import SourceConfig
-from .hub import HUB_ID, local_path
+from .hub import hub_dataset, local_path
 from .readers.contract import Contents
 from .source import Source
 from .types import Embodiment
@@ -51,7 +51,7 @@ def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Conte
     up = None
     if layout.head and (axis := layout.profile.up):
         up = tuple(float(f"{axis[0]}1") if name == axis[1] else 0.0 for name in "xyz")
-    hub = None if Path(config.path).expanduser().exists() else HUB_ID.fullmatch(config.path)
+    hub = hub_dataset(config.path)
     source = Source(
         name=hub["id"] if hub else found.path.name + (f"/{config.recorded_by}" if config.recorded_by else ""),
         format=contents.format,
@@ -76,7 +76,9 @@ def refusal(source: Source) -> str:
 
 def _usable(source: Source) -> Source:
     if not source.targets:
-        raise ValueError(f"{source.config.path} has nothing to train on: {refusal(source)}.")
+        raise ValueError(
+            f"{source.config.path} has nothing to train on: {refusal(source)}. Mend that, or leave it out."
+        )
     return source
 
 

@@ -1,6 +1,7 @@
 """The embodiment file: how a dataset's cameras and columns map onto a body. Presets are such files."""
 
 import tomllib
+from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -116,7 +117,11 @@ def load_profiles(embodiment: str) -> list[Profile]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        reasons = {"extra_forbidden": "is not a known key"}
+        known = [name for table in (Profile, Pose, Arm, Match) for name in table.model_fields]
+        guess = get_close_matches(str(first["loc"][-1]), known, n=1) if key else []
+        reasons = {
+            "extra_forbidden": f"is not a known key; {f'the nearest is {guess[0]}' if guess else 'remove it'}"
+        }
         reasons |= {"tuple_type": f"write [[{key}]], with two brackets"} if key in ("wrists", "arms") else {}
         reason = reasons.get(first["type"], first["msg"])
         raise ValueError(

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,7 +38,10 @@ class LeRobotWriter:
         pose_names: Sequence[str] | None = None,
         file_mb: float = 200,
     ) -> None:
-        self.folder = Path(folder)
+        # Found out at the first `add_episode`, this would cost the episode.
+        if not (find_spec("av") and find_spec("pyarrow")):
+            raise ModuleNotFoundError("Recording needs the codecs: install thinkworld-episodes[writer].")
+        self.folder = Path(folder).expanduser()
         if self.folder.exists() and any(self.folder.iterdir()):
             raise FileExistsError(f"{self.folder} is not empty: record into a new folder.")
         if not fps > 0 or not cameras:

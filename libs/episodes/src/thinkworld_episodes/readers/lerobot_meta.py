@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, ValidationError
 
 from ..files import json_records, parse_json, read_text, with_suffix
+from ..writer import BOOKKEEPING
 from .contract import Column, Contents, Problem
 
 CAMERA_PREFIXES = ("observation.images.", "observation.image.", "observation.", "images.")
-BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 MAX_EPISODES = 10_000_000
 

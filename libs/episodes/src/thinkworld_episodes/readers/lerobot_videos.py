@@ -9,12 +9,12 @@ from typing import Any
 
 from ..media.clips import Clip
 from ..media.video import Extent
+from ..writer import VIDEO_PATH as V3_TEMPLATE
 from .contract import Unusable
 from .lerobot_meta import Info
 from .video_checks import open_checked
 
 V2_TEMPLATE = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
-V3_TEMPLATE = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 
 
 def fill(template: str, key: str, chunk: int, file: int, episode: int) -> str:
