@@ -140,3 +140,24 @@ def test_the_command_pushes(hub, folder):
     app = pytest.importorskip("thinkworld_trainer.cli").app
     result = CliRunner().invoke(app, ["push", str(folder), REPO, "--public"])
     assert (result.exit_code, hub.private, hub.commits) == (0, False, 1)
+
+
+@pytest.mark.parametrize("setting", ["backbone", "expert_weights"])
+def test_a_hub_out_of_reach_is_refused_after_one_try(hub, make_model, setting, monkeypatch):
+    tries = []
+
+    def refuse(_, request):
+        tries.append(request.url.path)
+        raise httpx.ConnectError("No route.")
+
+    monkeypatch.setattr(Hub, "__call__", refuse)
+    with pytest.raises(
+        OSError, match=r"^lab/absent is not a folder, and the hub is out of reach .*network.*$"
+    ):
+        make_model(**{setting: "lab/absent"})
+    assert sum("lab/absent" in path for path in tries) == 1
+
+
+def test_a_checkpoints_backbone_is_not_taken_for_a_published_one(saved, make_model):
+    with pytest.raises(ValueError, match=r"has no tokenizer.*`init`"):
+        make_model(backbone=str(saved / "backbone"))

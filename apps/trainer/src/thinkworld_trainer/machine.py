@@ -116,8 +116,7 @@ def open_machine(config: MachineConfig) -> Iterator[Machine]:
     _allow_open_files()
     _keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        with _without_deepspeed():
-            yield Machine(config, device)
+        yield Machine(config, device)
         return
     cuda, joining = device.type == "cuda", not distributed.is_initialized()
     if joining:
@@ -128,19 +127,6 @@ def open_machine(config: MachineConfig) -> Iterator[Machine]:
     yield Machine(config, device, distributed.get_rank(), distributed.get_world_size())
     if joining:  # Not after an error: NCCL would wait for ranks that are waiting for this one.
         distributed.destroy_process_group()
-
-
-@contextmanager
-def _without_deepspeed() -> Iterator[None]:
-    """transformers imports an installed DeepSpeed to save any model, which one process has no use for."""
-    if "deepspeed" in sys.modules:
-        yield
-        return
-    sys.modules["deepspeed"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["deepspeed"]
 
 
 def _allow_open_files() -> None:

@@ -13,6 +13,7 @@ from thinkworld_episodes import Embodiment, Statistics
 from thinkworld_policy.backbones import open_backbone, open_text_tokenizer
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.backbones.scratch import ScratchConfig, scratch_backbone, scratch_tokenizer, waves
+from thinkworld_policy.folders import require_hub
 from thinkworld_policy.model import Manifest, ThinkWorld
 from thinkworld_policy.processor import PromptConfig
 from thinkworld_policy.vocabulary import STATE_BINS, Vocabulary
@@ -89,6 +90,7 @@ def _expert(config: ModelConfig, backbone: Backbone) -> ActionExpert:
     wanted = _derive(config.expert, context_width=backbone.kv_width)
     if config.expert_weights is None:
         return ActionExpert(wanted)
+    require_hub(config.expert_weights)
     expert = ActionExpert.from_molmoact2(
         config.expert_weights, **config.expert.model_dump(exclude_unset=True)
     )

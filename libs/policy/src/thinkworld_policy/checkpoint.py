@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -40,7 +41,7 @@ def save_model(model: ThinkWorld, folder: str | Path) -> None:
     partial = folder.absolute().with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     try:
-        with without_progress_bars():
+        with without_progress_bars(), _without_deepspeed():
             model.backbone.vlm.save_pretrained(partial / "backbone")
         model.expert.save_pretrained(partial / "expert")
         model.future_head.save_pretrained(partial / "future_head")
@@ -117,6 +118,19 @@ def _network(kind: Any, config: type[BaseModel], folder: Path, weights: bool) ->
         return kind.from_pretrained(folder)
     with _blaming(folder / "config.json"):
         return kind(config.model_validate(read_json(folder / "config.json").get("config")))
+
+
+@contextmanager
+def _without_deepspeed() -> Iterator[None]:
+    """transformers imports an installed DeepSpeed to save any model, which takes seconds and prints warnings."""
+    if "deepspeed" in sys.modules:
+        yield
+        return
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["deepspeed"]
 
 
 @contextmanager

@@ -48,6 +48,24 @@ def locate_whole(source: str | Path, *, future_head: bool = True, weights: bool 
     return folder
 
 
+def require_hub(name: str | Path) -> None:
+    """Refuses at once a model that only a hub out of reach could give. A download would retry for half a minute."""
+    if Path(name).exists() or not HUB_ID.fullmatch(str(name)):
+        return
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
+
+    try:
+        if not try_to_load_from_cache(str(name), "config.json"):
+            get_hf_file_metadata(hf_hub_url(str(name), "config.json"))
+    except (errors.HfHubHTTPError, errors.HFValidationError):
+        return  # The download will say what is wrong.
+    except Exception as error:
+        raise OSError(
+            f"{name} is not a folder, and the hub is out of reach ({first_line(error)}):"
+            " connect to the network, or give a folder that holds it."
+        ) from error
+
+
 def own_files(folder: Path) -> list[str]:
     """The names of the checkpoint's files, among whatever else lies in its folder."""
     found = (path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")])

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.backbones.qwen3_vl import Qwen3VL
 from thinkworld_policy.backbones.smolvlm import SmolVLM
-from thinkworld_policy.folders import first_line
+from thinkworld_policy.folders import first_line, require_hub
 
 _BACKBONES: dict[str, type[Qwen3VL | SmolVLM]] = {"qwen3_vl": Qwen3VL, "smolvlm": SmolVLM}
 
@@ -27,6 +27,7 @@ def open_backbone(
 
     `exact` refuses tensors that the config has no place for, which a published model may carry.
     """
+    require_hub(name)
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     config = _fetch(AutoConfig, name)
@@ -52,7 +53,12 @@ def open_backbone(
 def open_text_tokenizer(name: str | Path) -> Tokenizer:
     from transformers import AutoTokenizer
 
-    return _fetch(AutoTokenizer, name).backend_tokenizer
+    tokenizer = _fetch(AutoTokenizer, name).backend_tokenizer
+    if tokenizer.get_vocab_size() < 16:  # Where the files are missing, transformers makes up an empty one.
+        raise ValueError(
+            f"The backbone {name} has no tokenizer: add the published one, or start from a checkpoint with `init`."
+        )
+    return tokenizer
 
 
 @contextmanager
@@ -74,7 +80,7 @@ def _fetch(kind: Any, name: str | Path, **options: Any) -> Any:
         with without_progress_bars() if Path(name).exists() else nullcontext():
             return kind.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        raise OSError(
-            f"Cannot open the backbone {name} ({first_line(error)}). Check the name and the network,"
-            " run `hf auth login` if it is gated, or set model.backbone to a folder that holds it."
-        ) from error
+        remedy = "give the folder or the hub id of a Qwen3-VL or a SmolVLM2"
+        if not Path(name).exists():
+            remedy = "check the name and the network, and run `hf auth login` if it is gated"
+        raise OSError(f"Cannot open the backbone {name} ({first_line(error)}): {remedy}.") from error
