@@ -53,7 +53,24 @@ def test_the_demo_records_trains_and_evaluates_without_a_download(demo):
 def test_the_report_is_one_file(demo):
     page = (demo / "report.html").read_text()
     sources = re.findall(r'(?:src|href)="([^;"]*)', page)
-    assert sorted(sources) == ["data:image/png"] * 2 + ["data:video/mp4"] * 2
+    assert set(sources) == {"data:image/jpeg", "data:image/png", "data:video/mp4"}
+    assert "Left out" not in page
+    assert "Imagination in closed loop" in page
+    table = json.loads((demo / "results.json").read_text())["imagination"]
+    assert list(table) == ["generated", "true", "shuffled", "empty", "donor", "absent", "copy"]
+
+
+def test_the_manual_of_the_analyses_runs(demo, monkeypatch, tmp_path):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "demo").symlink_to(demo)
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/analyses.md").read_text(), re.S):
+        exec(code, names)
+    assert np.isfinite(names["gain"]).all()
+    assert names["points"].shape == (len(names["samples"]), 2)
+    assert names["seen"].times[0] == 0
+    assert len(names["seen"].imagined) == len(names["seen"].reached) > 1
 
 
 def test_users_text_stays_text_in_the_report(demo, thinkworld):

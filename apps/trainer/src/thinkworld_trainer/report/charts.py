@@ -39,8 +39,8 @@ def curves(lines: Sequence[dict[str, Any]]) -> list[Curve]:
         both = np.array([*smooth, *series.get((stage, f"validation_{name}"), ())])
         low, high = both.min(0), both.max(0)
         placed = ((both - low) / np.where(high > low, high - low, 1) * (200, -100) + (0, 100)).round(1)
-        line, dots = _polyline(placed[: len(smooth)]), placed[len(smooth) :].tolist()
-        drawn.append(Curve(stage, name.replace("_", " "), line, dots, low[1], high[1], int(points[-1, 0])))
+        trace, dots = _polyline(placed[: len(smooth)]), placed[len(smooth) :].tolist()
+        drawn.append(Curve(stage, name.replace("_", " "), trace, dots, low[1], high[1], int(points[-1, 0])))
     return drawn
 
 

@@ -12,6 +12,7 @@ from thinkworld_policy import ThinkWorld
 from thinkworld_policy.probes import (
     DIRECTIONS,
     Cods,
+    ThoughtStates,
     attention_maps,
     decoded_paths,
     feature_colors,
@@ -66,7 +67,7 @@ class Figures:
 
     def states(self) -> dict[str, Any]:
         found = thought_states(self.model, self.samples, cods=self.cods)
-        found = found._make(part[:_STATES] for part in found)
+        found = ThoughtStates(found.states[:_STATES], found.directions[:_STATES], found.embodiments[:_STATES])
         sources = [window.source for window in self.windows[:_STATES]]
         points = [
             State(x=round(x, 3), y=round(y, 3), direction=direction, source=source)
