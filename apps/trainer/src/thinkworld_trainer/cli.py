@@ -80,9 +80,10 @@ def train(
     ] = False,
 ) -> None:
     """Train a recipe."""
+    from thinkworld_trainer.comparison import train_all
     from thinkworld_trainer.faults import Stopped
     from thinkworld_trainer.recipe import load_recipe
-    from thinkworld_trainer.train import train as run
+    from thinkworld_trainer.tables import experiment_tables
 
     loaded = load_recipe(recipe, data or (), overrides or (), needs_init=not dry_run)
     if dry_run:
@@ -92,13 +93,15 @@ def train(
         return
     out = out or Path("runs", Path(recipe).stem)
     try:
-        results = run(loaded, out)
+        results = train_all(loaded, out)
     except Stopped as stopped:
         print(stopped, file=sys.stderr)
         raise typer.Exit(130) from None
     if results is not None:
         if "success" in results:
             _print_scores(results | {"tasks": results["per_task"]})
+        for table in experiment_tables(results):
+            print(f"\n{table}\n")
         print(f"Checkpoint: {out / 'checkpoint'}\nReport: {out / 'report.html'}")
 
 
@@ -178,12 +181,21 @@ def evaluate(
 
 
 @app.command()
-def report(run_dir: Annotated[Path, typer.Argument(help="The --out folder of a finished run.")]) -> None:
-    """Write a run's report.html again."""
-    from thinkworld_trainer.report.page import write_report
-    from thinkworld_trainer.run_folder import RunFolder
+def report(
+    run_dir: Annotated[str, typer.Argument(help="The --out folder of a finished run, or any checkpoint.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Analyse on these datasets in place of the run's."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(metavar="PATH", help="The page, or a folder for it.")] = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Recompute the analyses that a run has stored.")
+    ] = False,
+) -> None:
+    """Write one page with a run's results and the paper's analyses."""
+    from thinkworld_trainer.report.command import report as write
 
-    print(write_report(RunFolder(run_dir)))
+    print(write(run_dir, data or (), out, again))
 
 
 @app.command()

@@ -34,6 +34,17 @@ class Data:
     sources: Sequence[Source]
     config: MixtureConfig
 
+    def only(self, names: Sequence[str] | None) -> "Data":
+        """With the named sources alone. None is all of them."""
+        if names is None:
+            return self
+        known = [source.name for source in self.sources]
+        for name in set(names) - set(known):
+            raise ValueError(
+                f"The recipe draws from a source {name}, but has only {', '.join(known)}: name those."
+            )
+        return Data([source for source in self.sources if source.name in names], self.config)
+
     def offers(self, target: str) -> bool:
         return any(target in source.targets for source in self.sources)
 

@@ -7,19 +7,37 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from thinkworld_policy import AugmentationConfig, ModelConfig
 from thinkworld_trainer.data import DataConfig, TokenizerConfig
 from thinkworld_trainer.engine import OptimizerConfig
 from thinkworld_trainer.machine import MachineConfig
+from thinkworld_trainer.report.analyses import ReportConfig
+from thinkworld_trainer.run_folder import RunFolder
 from thinkworld_trainer.settings import Settings
-from thinkworld_trainer.simulate import SimulationConfig
+from thinkworld_trainer.simulate import Name, SimulationConfig
 from thinkworld_trainer.stages.rl import RlConfig
 from thinkworld_trainer.stages.supervised import ActionSftConfig, PostTrainConfig, VlmSftConfig
 
 SHIPPED = Path(__file__).parent / "recipes"
 _MAX_BYTES, _MAX_DEPTH = 1_000_000, 16
+STAGE_NAMES = ("vlm_sft", "action_sft", "rl", "post_train")
+
+
+class ComparisonConfig(Settings):
+    """Further runs, which differ from the recipe's own in their seed or in some settings."""
+
+    name: Name = "main"
+    """Of the recipe as it stands."""
+    variants: dict[Name, dict[str, Any] | None] = Field(default={})
+    """The settings that each changes. None drops one of a recipe that this one extends."""
+    against: Name | None = None
+    """The variant that differences are measured from. By default the recipe as it stands."""
+    seeds: int = Field(1, ge=1, le=100)
+    """Each variant runs on this many, counting up from the recipe's."""
+    jobs: PositiveInt | None = None
+    """Runs at a time. By default one for each core, or one on a GPU."""
 
 
 class Recipe(Settings):
@@ -38,19 +56,52 @@ class Recipe(Settings):
     action_sft: ActionSftConfig = ActionSftConfig()
     rl: RlConfig = RlConfig()
     post_train: PostTrainConfig = PostTrainConfig()
+    report: ReportConfig = ReportConfig()
     machine: MachineConfig = MachineConfig()
+    comparison: ComparisonConfig | None = None
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         if self.init == "":
             raise ValueError("this recipe adapts a trained model: name it with --set init=CHECKPOINT")
-        if "history_frames" in self.data.mixture.model_fields_set:
-            raise ValueError("the model decides the history: set model.prompt.history_frames instead")
         if self.optimizer.muon and self.machine.zero_stage == 2:
             raise ValueError(
                 "Muon runs without ZeRO: leave out machine.zero_stage, or set optimizer.muon=false"
             )
         return self
+
+    def variants(self) -> dict[str, "Recipe"]:
+        """The recipes of the comparison, this one first."""
+        config = self.comparison or ComparisonConfig()
+        own = self.model_dump(mode="json", exclude_unset=True, exclude={"comparison"})
+        changes = {name: change for name, change in config.variants.items() if change is not None}
+        if config.name in changes:
+            raise ValueError(f"comparison.name is {config.name}, and so is a variant: rename one.")
+        if config.against not in (None, config.name, *changes):
+            raise ValueError(f"comparison.against is {config.against}, which is no variant: name one.")
+        for name, change in changes.items():
+            for key in change.keys() & {"seed", "comparison"}:
+                raise ValueError(f"The variant {name} sets {key}, which all variants share: remove it.")
+        return {
+            name: _validated(f"Variant {name}", _merge(own, change))
+            for name, change in ({config.name: {}} | changes).items()
+        }
+
+
+def stored_recipe(run: RunFolder) -> Recipe:
+    """The recipe that a run was started with."""
+    fields = {key: value for key, value in run.read("recipe").items() if key != "version"}
+    return _validated(str(run.path / "recipe.json"), fields, by_user=False)
+
+
+def _validated(title: str, fields: dict[str, Any], by_user: bool = True) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(fields)
+    except ValidationError as error:
+        raise ValueError(f"{title}: {'; '.join(map(_explain, error.errors()))}.") from error
+    if by_user and "history_frames" in recipe.data.mixture.model_fields_set:
+        raise ValueError(f"{title}: the model decides the history: set model.prompt.history_frames instead.")
+    return recipe
 
 
 class _Layer(NamedTuple):
@@ -73,10 +124,9 @@ def load_recipe(
     fields: dict[str, Any] = reduce(_merge, [*(layer.fields for layer in layers), *changes], {})
     if fields.get("init") == "" and not needs_init:
         fields["init"] = None
-    try:
-        recipe = Recipe.model_validate(fields)
-    except ValidationError as error:
-        raise ValueError(f"Recipe {name}: {'; '.join(map(_explain, error.errors()))}.") from error
+    recipe = _validated(f"Recipe {name}", fields)
+    if recipe.comparison:
+        recipe.variants()
     for key, reason in _ignored(recipe, [*layers, _Layer(reduce(_merge, changes, {}), by_user=True)]):
         raise ValueError(f"Recipe {name}: {key} has no effect, because {reason}: change one of the two.")
     return recipe
@@ -96,7 +146,9 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
         "model.target.random_init": (recipe.model.target.random_init, ("model.target.model",)),
     }
     if recipe.data.sources:
-        recording = given(("simulation.demonstrations.",), "simulation.demonstrations.tasks")
+        recording = given(
+            ("simulation.demonstrations.", "simulation.recordings."), "simulation.demonstrations.tasks"
+        )
         yield from ((key, "nothing is recorded where data is named") for key in recording)
     for switch, (value, tables) in replaced.items():
         yield from ((key, f"{switch} takes its place") for key in given(tables, switch) if value)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,14 @@ class RunFolder:
         return self.path / "demonstrations"
 
     @property
+    def recordings(self) -> Path:
+        return self.path / "recordings"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.path / "evaluation"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
@@ -37,6 +45,10 @@ class RunFolder:
     def after(self, stage: str) -> Path:
         """The checkpoint that a stage before the last one leaves."""
         return self.path / "stages" / stage
+
+    def model_after(self, stage: str) -> Path:
+        """The checkpoint that a finished stage left, be it the last one or not."""
+        return self.after(stage) if self.after(stage).exists() else self.checkpoint
 
     def read(self, name: str) -> dict[str, Any]:
         path = self.path / f"{name}.json"
@@ -75,11 +87,18 @@ class RunFolder:
         )
         return self.read(name) if started and (self.path / f"{name}.json").exists() else None
 
-    def pin(self, name: str, fields: Mapping[str, Any]) -> None:
-        """Records something that the result depends on, and refuses a change once work has been done."""
+    def pin(
+        self, name: str, fields: Mapping[str, Any], defaults: Callable[[], Mapping[str, Any]] = dict
+    ) -> None:
+        """Records something that the result depends on, and refuses a change once work has been done.
+
+        `defaults` gives the record again with the settings that the release which wrote it did not have.
+        """
         if (before := self.pinned(name)) is None:
             self.write(name, fields)
-        elif changes := _differences(before, {"version": VERSION, **json.loads(json.dumps(fields))}):
+        elif changes := _differences(
+            {**before, **defaults()}, {"version": VERSION, **json.loads(json.dumps(fields))}
+        ):
             raise ValueError(
                 f"{self.path} holds a run with a different {name} ({'; '.join(changes[:3])}):"
                 " use another --out, or delete that folder to start again."
@@ -113,9 +132,19 @@ class RunFolder:
 
 
 _WRITTEN = {
-    *("checkpoint", "demonstrations", "snapshots", "stages", "tensorboard", "videos"),
+    *(
+        "checkpoint",
+        "demonstrations",
+        "evaluation",
+        "recordings",
+        "snapshots",
+        "stages",
+        "tensorboard",
+        "variants",
+        "videos",
+    ),
     *("data.json", "init.json", "machine.json", "wandb.json"),
-    *("futures.png", "metrics.jsonl", "report.html", "results.json"),
+    *("futures.png", "measures.json", "metrics.jsonl", "report.html", "results.json"),
 }
 
 

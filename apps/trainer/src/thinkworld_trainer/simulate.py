@@ -1,58 +1,95 @@
 """Recording demonstrations and evaluating a checkpoint in a simulator."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
+from typing import Annotated, Literal, Self
+from zlib import crc32
 
 import torch
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from thinkworld_episodes import SourceConfig
 from thinkworld_policy import Policy
-from thinkworld_policy.checkpoint import load_manifest, locate
 from thinkworld_policy.model import Manifest
 from thinkworld_simulation import (
     DEMO_TASKS,
     INSTRUCTIONS,
-    Evaluation,
     MetaWorldConfig,
     RecordConfig,
-    Rollout,
-    evaluate,
+    Shift,
     record_demonstrations,
 )
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.progress import progress_bar
+from thinkworld_trainer.run_folder import RunFolder
 from thinkworld_trainer.settings import Settings
 
 _EPISODES_PER_WORKER = 40
 """With fewer than this, a worker spends longer starting than it saves."""
 
 
+Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
+"""Also names a folder."""
+
+
+class Recording(RecordConfig):
+    """What to record, and how training uses it: `withhold` and `weight` are those of any source."""
+
+    withhold: tuple[Literal["future", "wrists", "actions", "state"], ...] = ()
+    weight: NonNegativeFloat | None = None
+
+
 class SimulationConfig(Settings):
     """A run with no other data records its own. A policy for Meta-World is evaluated at the end."""
 
     world: MetaWorldConfig = MetaWorldConfig()
-    demonstrations: RecordConfig = RecordConfig()
+    demonstrations: Recording = Recording()
+    recordings: dict[Name, Recording | None] = Field(default={})
+    """Further sources by name, each in scenes of its own. None drops one of a recipe that this one extends."""
+    tasks: tuple[str, ...] | None = None
+    """Those to evaluate. By default the demonstrations'."""
     episodes: NonNegativeInt = 15
     """Evaluation episodes of each task."""
+    shifts: tuple[Shift, ...] = ()
+    """Evaluates under each of these too, in the same scenes."""
     videos: NonNegativeInt = 1
-    """How many of them are filmed for the report."""
+    """How many of the episodes are filmed for the report."""
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if "demonstrations" in self.recordings:
+            raise ValueError("the name demonstrations is taken: give that recording another")
+        if self.tasks is not None:
+            self.world.check_tasks(self.tasks)
+        return self
+
+    def planned(self, run: RunFolder) -> dict[Path, Recording]:
+        others = {run.recordings / name: wanted for name, wanted in self.recordings.items() if wanted}
+        return {run.demonstrations: self.demonstrations} | others
 
 
-def record(config: SimulationConfig, folder: Path, seed: int, machine: Machine) -> tuple[SourceConfig, ...]:
-    if not folder.exists():
-        total = sum(config.demonstrations.counts.values())
-        with progress_bar("recording", total) as advance:
-            record_demonstrations(
-                folder,
-                config.world,
-                config.demonstrations,
-                seed=seed,
-                workers=default_workers(total, machine),
-                on_episode=lambda _: advance(""),
-            )
-    return (SourceConfig(path=str(folder)),)
+def record(config: SimulationConfig, run: RunFolder, seed: int, machine: Machine) -> tuple[SourceConfig, ...]:
+    """Records what the run does not have yet."""
+    for folder, recording in config.planned(run).items():
+        if not folder.exists():
+            total = sum(recording.counts.values())
+            with progress_bar(f"recording {folder.name}", total) as advance:
+                record_demonstrations(
+                    folder,
+                    config.world,
+                    recording,
+                    seed=seed if folder == run.demonstrations else seed + (crc32(folder.name.encode()) << 32),
+                    workers=default_workers(total, machine),
+                    on_episode=lambda _: advance(""),
+                )
+    return recorded_sources(config, run)
+
+
+def recorded_sources(config: SimulationConfig, run: RunFolder) -> tuple[SourceConfig, ...]:
+    return tuple(
+        SourceConfig(path=str(folder), withhold=recording.withhold, weight=recording.weight)
+        for folder, recording in config.planned(run).items()
+    )
 
 
 def with_metaworld(
@@ -75,42 +112,6 @@ def stored_metaworld(manifest: Manifest, checkpoint: str | Path) -> MetaWorldCon
             f"{checkpoint} was not trained on Meta-World: train one that is with `thinkworld demo`."
         )
     return MetaWorldConfig.model_validate(manifest.environments.get("metaworld", {}))
-
-
-def evaluate_checkpoint(
-    checkpoint: str | Path,
-    machine: Machine,
-    *,
-    tasks: Sequence[str] | None,
-    episodes: int,
-    seed: int,
-    videos: int = 0,
-) -> Evaluation:
-    folder = locate(checkpoint, future_head=False)
-    manifest = load_manifest(folder)
-    world, tasks = stored_metaworld(manifest, checkpoint), tasks or trained_tasks(manifest)
-    world.check_tasks(tasks)
-    workers = default_workers(len(tasks) * episodes, machine)
-    outcomes: list[bool] = []
-    with progress_bar("evaluation", len(tasks) * episodes) as advance:
-
-        def count(rollout: Rollout) -> None:
-            outcomes.append(rollout.success)
-            advance(f"{sum(outcomes)} succeeded")
-
-        policy = partial(
-            load_policy, folder, "metaworld", str(machine.device), max(1, machine.cores // workers)
-        )
-        return evaluate(
-            policy,
-            world,
-            tasks=tasks,
-            episodes=episodes,
-            seed=seed,
-            workers=workers,
-            videos=videos,
-            on_episode=count,
-        )
 
 
 def load_policy(folder: Path, embodiment: str, device: str, threads: int, seed: int = 0) -> Policy:

@@ -2,6 +2,7 @@
 
 import hashlib
 import shutil
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -19,9 +20,10 @@ from thinkworld_trainer.loop import run_stage
 from thinkworld_trainer.machine import Machine, open_machine
 from thinkworld_trainer.monitor import Monitor
 from thinkworld_trainer.progress import console
-from thinkworld_trainer.recipe import Recipe
+from thinkworld_trainer.recipe import Recipe, stored_recipe
 from thinkworld_trainer.results import conclude
 from thinkworld_trainer.run_folder import RunFolder
+from thinkworld_trainer.sharing import borrow_recordings, borrow_stages
 from thinkworld_trainer.simulate import record, with_metaworld
 from thinkworld_trainer.snapshots import Snapshots
 from thinkworld_trainer.stages.base import Stage
@@ -32,15 +34,16 @@ from thinkworld_trainer.zero import uses_zero
 STAGES: tuple[type[Stage], ...] = (VlmSft, ActionSft, Rl, PostTrain)
 
 
-def train(recipe: Recipe, out: Path) -> dict[str, Any] | None:
-    """Returns what `results.json` holds, on the main rank."""
-    if not recipe.data.sources and recipe.simulation is None:
-        raise ValueError("The recipe names no data: pass --data PATH, or list [[data.sources]] in it.")
+def train(
+    recipe: Recipe, out: Path, donors: Sequence[RunFolder] = (), quiet: bool = False
+) -> dict[str, Any] | None:
+    """Returns what `results.json` holds, on the main rank. Stages that finished `donors` share are copied."""
+    _require_data(recipe)
     run = RunFolder(out.expanduser())
     with ExitStack() as stack:
         stack.enter_context(explained_shortages(run.path, recipe.machine))
         machine = stack.enter_context(open_machine(recipe.machine))
-        console.quiet = not machine.is_main
+        console.quiet = quiet or not machine.is_main
         uses_zero(recipe.optimizer, machine)  # Refuses at once if DeepSpeed is missing.
         # The main rank goes first, and the others find its recordings, indexes and statistics ready.
         with machine.together():
@@ -54,17 +57,36 @@ def train(recipe: Recipe, out: Path) -> dict[str, Any] | None:
             data = open_data(recipe, run, machine, start.prompt.history_frames)
 
         features = Features(start.target, machine)
-        _train_stages(recipe, plan(recipe, data, machine), data, features, run, machine)
+        stages = plan(recipe, data, machine)
+        borrow_stages(recipe, run, _folders(stages, run), donors)
+        _train_stages(recipe, stages, data, features, run, machine)
         results = conclude(recipe, data, run, machine, features) if machine.is_main else None
     return results
 
 
-def open_data(recipe: Recipe, run: RunFolder, machine: Machine, history_frames: int) -> Data:
+def prepare(recipe: Recipe, run: RunFolder, donors: Sequence[RunFolder]) -> None:
+    """Gets a run's data ready, with copies of what `donors` have recorded, and checks its plan."""
+    _require_data(recipe)
+    start = load_manifest(locate(recipe.init)) if recipe.init else recipe.model
+    with explained_shortages(run.path, recipe.machine), open_machine(recipe.machine) as machine, run.claim():
+        _pin(recipe, run, machine)
+        borrow_recordings(recipe, run, donors)
+        plan(recipe, open_data(recipe, run, machine, start.prompt.history_frames, announce=False), machine)
+
+
+def _require_data(recipe: Recipe) -> None:
+    if not recipe.data.sources and recipe.simulation is None:
+        raise ValueError("The recipe names no data: pass --data PATH, or list [[data.sources]] in it.")
+
+
+def open_data(
+    recipe: Recipe, run: RunFolder, machine: Machine, history_frames: int, announce: bool = True
+) -> Data:
     configs = recipe.data.sources
     if not configs and recipe.simulation:
-        configs = record(recipe.simulation, run.demonstrations, recipe.seed, machine)
+        configs = record(recipe.simulation, run, recipe.seed, machine)
     sources = open_sources(configs)
-    for source in sources:
+    for source in sources if announce else ():
         console.print(source.summary())
     data = Data(sources, recipe.data.mixture.model_copy(update={"history_frames": history_frames}))
     statistics = training_statistics(sources, data.config)
@@ -98,7 +120,7 @@ def plan(recipe: Recipe, data: Data, machine: Machine) -> list[Stage]:
                 f"{stage.name}.batch is {stage.config.batch}, too few for {machine.ranks} ranks: change either."
             )
         else:
-            thinks |= isinstance(stage, VlmSft) and data.offers("wrists")
+            thinks |= isinstance(stage, VlmSft) and stage.teaches_cod
             stages.append(stage)
     if not stages:
         raise ValueError("There is nothing to train: give a stage some steps, and data that it can use.")
@@ -112,7 +134,7 @@ def initial_model(recipe: Recipe, data: Data) -> ThinkWorld:
         model = load_model(recipe.init)
         model.adopt(embodiments, statistics)
     else:
-        tokenizer = data.motion_tokenizer(recipe.tokenizer, recipe.seed)
+        tokenizer = data.only(recipe.vlm_sft.sources).motion_tokenizer(recipe.tokenizer, recipe.seed)
         torch.manual_seed(recipe.seed)
         model = build_model(recipe.model, tokenizer, embodiments, statistics, data.instructions())
     model.manifest = model.manifest.model_copy(update={"max_side": data.config.max_side})
@@ -123,8 +145,7 @@ def initial_model(recipe: Recipe, data: Data) -> ThinkWorld:
 
 def _pin(recipe: Recipe, run: RunFolder, machine: Machine) -> None:
     """Refuses to go on with anything that would change the result."""
-    unused = {"model", "tokenizer"} if recipe.init else set()
-    run.pin("recipe", recipe.model_dump(mode="json", exclude={"machine", *unused}))
+    run.pin("recipe", _settings(recipe), lambda: _settings(stored_recipe(run)))
     if recipe.init:
         # A snapshot holds only what its stage trains, and the rest is read from here again.
         folder = locate(recipe.init)
@@ -134,6 +155,15 @@ def _pin(recipe: Recipe, run: RunFolder, machine: Machine) -> None:
     run.pin(
         "machine", {"precision": machine.config.precision, "bf16": before["bf16"] if before else machine.bf16}
     )
+
+
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    unused = {"model", "tokenizer"} if recipe.init else set()
+    return recipe.model_dump(mode="json", exclude={"machine", "comparison", *unused})
+
+
+def _folders(stages: list[Stage], run: RunFolder) -> dict[str, Path]:
+    return {stage.name: run.checkpoint if stage is stages[-1] else run.after(stage.name) for stage in stages}
 
 
 def _fingerprint(path: Path) -> str:
@@ -149,7 +179,7 @@ def _fingerprint(path: Path) -> str:
 def _train_stages(
     recipe: Recipe, stages: list[Stage], data: Data, features: Features, run: RunFolder, machine: Machine
 ) -> None:
-    folders = [*(run.after(stage.name) for stage in stages[:-1]), run.checkpoint]
+    folders = list(_folders(stages, run).values())
     done = max((count for count, folder in enumerate(folders, start=1) if folder.exists()), default=0)
     if machine.is_main and done:  # A crash may have come between saving that stage and clearing up after it.
         shutil.rmtree(run.snapshots / stages[done - 1].name, ignore_errors=True)

@@ -31,8 +31,8 @@ class SourceConfig(Settings):
     """A preset's name or a TOML file. By default, the preset that the dataset matches."""
     weight: float | None = Field(default=None, ge=0)
     """By default, the square root of the source's hours."""
-    withhold: tuple[Target, ...] = ()
-    """Targets to train without, as `["wrists", "actions"]` does to turn demonstrations into plain video."""
+    withhold: tuple[Target | Literal["state"], ...] = ()
+    """What to train without: `["wrists", "actions", "state"]` turns demonstrations into plain video."""
     exclude: tuple[int | str, ...] = ()
     """Episodes to leave out: LeRobot episode numbers, or patterns over the names that `inspect` prints."""
     require_instruction: bool = False

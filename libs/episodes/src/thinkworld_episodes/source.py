@@ -138,12 +138,13 @@ class Source:
             shown = [f for w in windows for f in (*w.earlier, *w.later)] if camera == main_view else []
             views[camera] = self._pictures(record, camera, start, sorted({*frames, *shown}), times, config)
         main = views[main_view]
+        shows_state = body.state_names and "state" not in self.config.withhold
         return [
             Sample(
                 Observation(
                     images={camera: pictures[frame] for camera, pictures in views.items()},
                     instruction=record.texts[text],
-                    state=rows["state"][0].copy() if body.state_names else None,
+                    state=rows["state"][0].copy() if shows_state else None,
                     history=tuple(main[frame] for frame in earlier),
                     time=now,
                 ),

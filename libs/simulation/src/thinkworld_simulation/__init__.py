@@ -8,7 +8,7 @@ from thinkworld_simulation.libero.tasks import libero_tasks
 from thinkworld_simulation.metaworld.config import MetaWorldConfig, View
 from thinkworld_simulation.metaworld.demonstrations import Demonstration, RecordConfig
 from thinkworld_simulation.metaworld.recording import record_demonstrations
-from thinkworld_simulation.metaworld.tasks import DEMO_TASKS, INSTRUCTIONS
+from thinkworld_simulation.metaworld.tasks import DEMO_TASKS, INSTRUCTIONS, SKILLS
 from thinkworld_simulation.results import Benchmark
 from thinkworld_simulation.scores import Evaluation, Rollout, Score, wilson_interval
 from thinkworld_simulation.shifts import SHIFTS, Shift
@@ -18,6 +18,7 @@ __all__ = [
     "DEMO_TASKS",
     "INSTRUCTIONS",
     "SHIFTS",
+    "SKILLS",
     "Benchmark",
     "Demonstration",
     "Environment",

@@ -32,6 +32,8 @@ class StageConfig(Settings):
     validate_every: PositiveInt = 1000
     """Steps. The last step is always validated."""
     validation_batches: NonNegativeInt = 4
+    sources: tuple[str, ...] | None = Field(None, min_length=1)
+    """Those that the stage draws from, by the names that a run prints. By default all."""
 
     def rate(self, step: int) -> float:
         """The factor on the learning rates at a step, counted from 0."""
@@ -62,6 +64,11 @@ class Stage(ABC, Generic[Config]):
     augmentation: AugmentationConfig
     machine: Machine
     seed: int
+
+    @property
+    def own(self) -> Data:
+        """The sources that it draws from."""
+        return self.data.only(self.config.sources)
 
     @abstractmethod
     def streams(self, split: Split) -> list[Stream]:

@@ -3,15 +3,19 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.nn import functional as F
 
 from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollout_loss
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
+from thinkworld_policy.batch import Frame, Turns
+from thinkworld_policy.thinking import Thoughts
 from thinkworld_trainer.engine import Parts
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import StepData, Stream
@@ -24,8 +28,14 @@ class RlConfig(StageConfig):
     warmup: float = Field(0.025, ge=0, le=1)
     validate_every: PositiveInt = 200
     replay_batch: PositiveInt = 64
+    replay_sources: tuple[str, ...] | None = Field(None, min_length=1)
+    """By default all that have wrist poses, whatever `sources` names."""
     max_cod_tokens: PositiveInt = 256
     """A candidate that has not closed by then is malformed."""
+    frozen_scorer: bool = False
+    """Imagines with the model as RL began, so that the policy cannot bend its own reward."""
+    shuffle_futures: bool = False
+    """A control: rewards each sample by another's future."""
     grpo: GRPOConfig = GRPOConfig()
 
 
@@ -42,6 +52,8 @@ class CodPolicy:
 
     model: ThinkWorld
     max_tokens: int
+    scorer: ThinkWorld | None = None
+    """Imagines in the model's place."""
 
     def sample(self, prompts: Seen, group_size: int, /) -> Candidates:
         batch, shape = prompts.batch, (group_size, self.max_tokens)
@@ -55,7 +67,8 @@ class CodPolicy:
         )
         # Equal CoDs must score the same, or their rows' rounding errors would be standardised into a signal.
         first = (thoughts.tokens[:, :, None] == thoughts.tokens[:, None]).all(-1).byte().argmax(-1)
-        imagined = thoughts.imagined.take_along_dim(first[..., None, None], dim=1)
+        imagined = thoughts.imagined if self.scorer is None else _imagine(self.scorer, prompts, thoughts)
+        imagined = imagined.take_along_dim(first[..., None, None], dim=1)
         return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined)
 
     def log_probs(self, prompts: Seen, candidates: Candidates, /) -> Tensor:
@@ -63,18 +76,34 @@ class CodPolicy:
         return score(self.model, context, candidates.tokens, candidates.mask)
 
 
+def _imagine(model: ThinkWorld, prompts: Seen, thoughts: Thoughts) -> Tensor:
+    vocabulary, tokens = model.processor.vocabulary, thoughts.tokens
+    closing = tokens.new_tensor([vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)])
+    ids = torch.cat(
+        [F.pad(tokens, (1, 0), value=vocabulary.think), closing.expand(*tokens.shape[:2], -1)], -1
+    )
+    motion = thoughts.mask & (tokens >= vocabulary.motions.start) & (tokens < vocabulary.motions.stop)
+    mask = F.pad(motion, (1, len(closing)), value=True)
+    context = model.read(prompts.batch.prompts, prompts.features)
+    imagined = model.respond(context, Turns(ids, mask, torch.zeros_like(mask))).imagined
+    assert imagined is not None
+    return imagined.unflatten(0, tokens.shape[:2])
+
+
 @dataclass
 class Rl(Stage[RlConfig]):
     name = "rl"
-    _reference: CodPolicy | None = None
+    _frozen: ThinkWorld | None = None
 
     def streams(self, split: Split) -> list[Stream]:
         config, always = self.config, range(2**32)
-        videos = self.data.mixture({"future"}, self.seed, split)
+        videos = self.own.mixture({"future"}, self.seed, split)
         if not videos:
             return []
         streams = [Stream(videos, config.batch, always, self.seed, {"future", "current"})]
-        labelled = self.data.mixture({"wrists"}, self.seed + 2**32, split, load_future=False)
+        labelled = self.data.only(config.replay_sources).mixture(
+            {"wrists"}, self.seed + 2**32, split, load_future=False
+        )
         if labelled and config.grpo.replay_weight:
             streams.append(
                 Stream(labelled, config.replay_batch, always, self.seed, {"wrists"}, name="replay")
@@ -82,22 +111,28 @@ class Rl(Stage[RlConfig]):
         return streams
 
     def begin(self, model: ThinkWorld) -> Parts:
-        if self.config.grpo.kl:
+        if self.config.grpo.kl or self.config.frozen_scorer:
             shared = [model.processor, model.expert, model.future_head, *model.backbone.vision]
-            frozen = copy.deepcopy(model, {id(part): part for part in shared}).requires_grad_(False)
-            self._reference = CodPolicy(frozen, self.config.max_cod_tokens)
+            self._frozen = copy.deepcopy(model, {id(part): part for part in shared}).requires_grad_(False)
         return [(language_parameters(model), self.config.learning_rate)]
 
     def shares(self, model: ThinkWorld, features: Features, data: StepData) -> Iterator[Share]:
-        config, policy = self.config, CodPolicy(model, self.config.max_cod_tokens)
+        config, frozen = self.config, self._frozen
+        policy = CodPolicy(model, config.max_cod_tokens, frozen if config.frozen_scorer else None)
+        reference = CodPolicy(frozen, config.max_cod_tokens) if frozen and config.grpo.kl else None
         batches = [to_device(batch, model.device) for batch in data.batches["main"]]
         seen = [Seen(batch, model.see(batch.prompts)) for batch in batches]
+        futures = [frame for batch in batches for frame in batch.futures]
+        if config.shuffle_futures:
+            futures = _deranged(futures, batches[0].seeds[0])
+        waiting = iter(futures)
         rollouts = [
             roll_out(
-                policy, self._reference, s, features(s.batch.futures), features(s.batch.currents), config.grpo
+                policy, reference, s, features(list(islice(waiting, len(s.batch)))), features(s.batch.currents),
+                config.grpo,
             )
             for s in seen
-        ]
+        ]  # fmt: skip
         rewards = torch.cat([rollout.rewards for rollout in rollouts])
         standardised = advantages(rewards, self._gather).split([len(batch) for batch in batches])
         replays = data.batches.get("replay", [])
@@ -117,7 +152,15 @@ class Rl(Stage[RlConfig]):
             yield Share(rl_loss(zero, replay, config.grpo), {"replay_loss": replay})
 
     def end(self, model: ThinkWorld) -> None:
-        self._reference = None
+        self._frozen = None
 
     def _gather(self, local: Tensor) -> Tensor:
         return local.new_tensor([row for rows in self.machine.gather(local.tolist()) for row in rows])
+
+
+def _deranged(frames: list[Frame], seed: int) -> list[Frame]:
+    """In a random order in which none keeps its place."""
+    if len(frames) < 2:
+        raise ValueError("rl.shuffle_futures needs two samples on each rank: raise rl.batch.")
+    cycle = np.random.default_rng(seed).permutation(len(frames))
+    return [frames[i] for i in np.roll(cycle, 1)[cycle.argsort()]]

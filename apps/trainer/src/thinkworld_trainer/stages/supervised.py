@@ -28,6 +28,8 @@ class ImaginingConfig(StageConfig):
 class VlmSftConfig(ImaginingConfig):
     steps: NonNegativeInt = 150_000
     learning_rate: PositiveFloat = 1e-5
+    cod: bool = True
+    """False learns no CoD, and imagines every future after an empty one."""
     train_vision: bool | None = None
     """By default the vision tower is trained only if the backbone began from scratch."""
 
@@ -49,6 +51,8 @@ class PostTrainConfig(ImaginingConfig):
     expert_learning_rate: PositiveFloat = 5e-5
     warmup: float = Field(0.01, ge=0, le=1)
     final_rate: float = Field(0.1, ge=0, le=1)
+    cod: bool = False
+    """Goes on learning the CoD from every sample that has wrist poses."""
     lora_rank: PositiveInt | None = None
     """Trains adapters on the language model in place of the whole VLM. They are merged at the end."""
 
@@ -95,9 +99,13 @@ class Supervised(Stage[Config]):
 class VlmSft(Supervised[VlmSftConfig]):
     name = "vlm_sft"
 
+    @property
+    def teaches_cod(self) -> bool:
+        return self.config.cod and self.own.offers("wrists")
+
     def streams(self, split: Split) -> list[Stream]:
-        targets = {"wrists", "future", "answer"}
-        return self._stream(self.data.mixture(targets, self.seed, split), split, targets)
+        targets = {"future", "answer", *["wrists"] * self.config.cod}
+        return self._stream(self.own.mixture(targets, self.seed, split), split, targets)
 
     def begin(self, model: ThinkWorld) -> Parts:
         vision = (
@@ -108,7 +116,7 @@ class VlmSft(Supervised[VlmSftConfig]):
         return [(vlm, self.config.learning_rate), (head, self.config.head_learning_rate)]
 
     def end(self, model: ThinkWorld) -> None:
-        thinks = model.manifest.thinks or self.data.offers("wrists")
+        thinks = model.manifest.thinks or self.teaches_cod
         model.manifest = model.manifest.model_copy(update={"thinks": thinks})
 
 
@@ -140,7 +148,7 @@ class ActionSft(Acting[ActionSftConfig]):
         max_fps = min(filter(None, (self.config.max_fps, self.data.config.max_fps)), default=None)
 
         def phase(steps: range, seed: int, **changes: object) -> list[Stream]:
-            mixture = self.data.mixture(
+            mixture = self.own.mixture(
                 {"actions"}, seed, split, load_future=False, max_fps=max_fps, **changes
             )
             return self._stream(mixture, split, {"actions"}, steps=steps, seed=seed)
@@ -161,14 +169,14 @@ class PostTrain(Acting[PostTrainConfig]):
     def has_video(self) -> bool:
         """Whether some source that is drawn from has no actions, and so takes the future loss."""
         return any(
-            "actions" not in source.targets for source in self.data.mixture({"future"}, self.seed).sources
+            "actions" not in source.targets for source in self.own.mixture({"future"}, self.seed).sources
         )
 
     def streams(self, split: Split) -> list[Stream]:
-        if not self.data.offers("actions"):
+        if not self.own.offers("actions"):
             return []
-        targets = {"actions", "future"} if self.has_video else {"actions"}
-        mixture = self.data.mixture(targets, self.seed, split, load_future=self.has_video)
+        targets = {"actions", *["future"] * self.has_video, *["wrists"] * self.config.cod}
+        mixture = self.own.mixture(targets, self.seed, split, load_future=self.has_video)
         return self._stream(mixture, split, targets, imagine_actions=False)
 
     def begin(self, model: ThinkWorld) -> Parts:

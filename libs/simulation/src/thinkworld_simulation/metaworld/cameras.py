@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from thinkworld_episodes.types import Image
 from thinkworld_simulation.metaworld.config import View
+from thinkworld_simulation.metaworld.hand import add_hand
 from thinkworld_simulation.opengl import open_context
 
-Robot = Literal["whole", "gripper", "none"]
-"""How much of the robot a picture shows."""
+Robot = Literal["whole", "gripper", "none", "hand"]
+"""How much of the robot a picture shows. `hand` draws another body in its place."""
 
 DRAWN_GROUPS = 3  # MuJoCo draws groups 0 to 2 unless told otherwise.
 _GRIPPER_GROUP, _HIDDEN_GROUP, _ARM_GROUP = 3, 4, 5
@@ -63,11 +64,13 @@ class Cameras:
         camera.distance, camera.azimuth, camera.elevation = view.distance, view.azimuth, view.elevation
         self._model.vis.global_.fovy = view.field_of_view
         for groups in self._options.geomgroup, self._options.sitegroup:
-            groups[_ARM_GROUP], groups[_GRIPPER_GROUP] = robot == "whole", robot != "none"
+            groups[_ARM_GROUP], groups[_GRIPPER_GROUP] = robot == "whole", robot in ("whole", "gripper")
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(self._model, self._data, self._options, None, camera, everything, self._scene)
         if robot == "gripper":
             self._add_palm()
+        if robot == "hand":
+            add_hand(self._scene, self._data)
 
         self._gl.make_current()
         viewport = mujoco.MjrRect(0, 0, size, size)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from thinkworld_simulation.metaworld.shifts import why_not
-from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
+from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS, SKILLS
 from thinkworld_simulation.opengl import load_mujoco
 from thinkworld_simulation.shifts import Shift
 
@@ -84,22 +84,26 @@ class MetaWorldConfig(BaseModel):
         if isinstance(tasks, str) or not tasks:
             raise ValueError(f"tasks is {tasks!r}; give a list of names, such as ['reach', 'push']")
         for task in tasks:
-            if task not in INSTRUCTIONS:
-                nearest = difflib.get_close_matches(task, INSTRUCTIONS) or INSTRUCTIONS
+            if task not in INSTRUCTIONS | SKILLS:
+                nearest = difflib.get_close_matches(task, INSTRUCTIONS | SKILLS) or INSTRUCTIONS
                 raise ValueError(f"Meta-World has no task {task!r}; try {', '.join(nearest)}")
             if tasks.count(task) > 1:
                 raise ValueError(f"the task {task!r} is listed twice; name each task once")
 
-    def make(self, task: str) -> "MetaWorldEnvironment":
+    def make(self, task: str, play: bool = False) -> "MetaWorldEnvironment":
+        """With `play` the expert ignores the task, and moves at random in its scene."""
         self.check_tasks([task])
         if why := self.why_not(task):
             raise ValueError(f"{task} cannot run under the {self.shift} shift: {why}")
         _require_metaworld()
         load_mujoco()
         # Imported here because MuJoCo is optional, and reads its back end on import.
-        from thinkworld_simulation.metaworld.shifted import ENVIRONMENTS
+        from thinkworld_simulation.metaworld import shifted, skills
+        from thinkworld_simulation.metaworld.play import Playing
 
-        return ENVIRONMENTS[self.shift](task, self)
+        if play:
+            return Playing("drawer-open" if task in SKILLS else task, self)
+        return (skills.Drawer if task in SKILLS else shifted.ENVIRONMENTS[self.shift])(task, self)
 
     def mujoco_version(self) -> str:
         _require_metaworld()

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from thinkworld_simulation.environment import Stream, generator
-from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldConfig
+from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldConfig, View
+from thinkworld_simulation.metaworld.shifts import why_not
 from thinkworld_simulation.metaworld.tasks import DEMO_TASKS
+from thinkworld_simulation.shifts import Shift
 from thinkworld_simulation.workers import CurrentEnvironment
 
 if TYPE_CHECKING:
@@ -41,12 +43,26 @@ class RecordConfig(BaseModel):
     """Success begins at the edge of a tolerance, and a policy that stops there often falls short."""
     max_steps: int = Field(default=100, ge=1, le=STEP_LIMIT)
     """Actions after which an attempt that has not succeeded is discarded."""
+    play: bool = False
+    """Records random motion in each task's scene, in place of the task."""
+    body: Literal["robot", "hand"] = "robot"
+    """`hand` is a hand-like rendering of the same motion, seen from `hand_view` alone."""
+    hand_view: View = View(
+        look_at=(0, 0.72, 0.13), distance=0.7, azimuth=130, elevation=-40, field_of_view=46
+    )
+    shifts: tuple[Shift, ...] = Field(default=("none",), min_length=1)
+    """Each task's episodes are divided evenly among those of these shifts that apply to it."""
 
     @model_validator(mode="after")
     def _check_tasks(self) -> Self:
         MetaWorldConfig().check_tasks(self.tasks)
         if strays := [task for task in self.episodes_by_task if task not in self.tasks]:
             raise ValueError(f"episodes_by_task names {strays}, which tasks does not; add or remove them")
+        if self.play and self.shifts != ("none",):
+            raise ValueError("play has no shifts; leave out one of the two")
+        for task in self.tasks:
+            if all(why_not(task, shift) for shift in self.shifts):
+                raise ValueError(f"none of the shifts applies to {task}; add the shift 'none'")
         return self
 
     @property
@@ -70,11 +86,16 @@ class Demonstration:
 
 class Demonstrator:
     def __init__(self, world: MetaWorldConfig, config: RecordConfig, seed: int) -> None:
-        self._config, self._seed = config, seed
-        self._environments = CurrentEnvironment(world.make)
+        self._world, self._config, self._seed = world, config, seed
+        self._environments = CurrentEnvironment(self._make)
+
+    def _make(self, task: str, shift: Shift) -> "MetaWorldEnvironment":
+        world = self._world if shift == "none" else self._world.shifted(shift)
+        return world.make(task, self._config.play)
 
     def run(self, task: str, episode: int) -> Demonstration:
-        environment = self._environments.get(task)
+        shifts = [shift for shift in self._config.shifts if not why_not(task, shift)]
+        environment = self._environments.get(task, shifts[episode * len(shifts) // self._config.counts[task]])
         noise = generator(Stream.NOISE, self._seed, task, episode)
         deviation = noise.uniform(0, self._config.action_noise)
         for attempt in range(_ATTEMPTS):
@@ -95,7 +116,7 @@ class Demonstrator:
         actions: list[NDArray[np.float32]] = []
         succeeded, length = False, self._config.max_steps
         while len(actions) < length:
-            for camera, picture in environment.pictures().items():
+            for camera, picture in self._pictures(environment).items():
                 images[camera].append(picture)
             state.append(environment.state())
             pose.append(environment.pose())
@@ -108,6 +129,11 @@ class Demonstrator:
         return Demonstration(
             task, environment.instruction, films, np.stack(state), np.stack(pose), np.stack(actions)
         )
+
+    def _pictures(self, environment: "MetaWorldEnvironment") -> dict[str, NDArray[np.uint8]]:
+        if self._config.body == "hand":
+            return {"main": environment.hand_picture(self._config.hand_view)}
+        return environment.pictures()
 
     def close(self) -> None:
         self._environments.close()

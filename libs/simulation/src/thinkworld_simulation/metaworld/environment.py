@@ -92,6 +92,10 @@ class MetaWorldEnvironment:
             pictures["wrist"] = cameras.draw(config.wrist, config.image_size, "none", origin=hand)
         return pictures
 
+    def hand_picture(self, view: View) -> Image:
+        """The scene with a hand-like body doing what the robot does."""
+        return self._sized(self._config.image_size).draw(view, self._config.image_size, "hand")
+
     def video_frame(self) -> Image:
         return self._sized(self._config.video_size).draw(_SPECTATOR, self._config.video_size, "whole")
 

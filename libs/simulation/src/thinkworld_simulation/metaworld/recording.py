@@ -41,8 +41,8 @@ def record_demonstrations(
             LeRobotWriter(
                 partial,
                 fps=world.fps,
-                robot_type=world.robot_type,
-                cameras=world.cameras,
+                robot_type=world.robot_type if config.body == "robot" else "simhand",
+                cameras=world.cameras if config.body == "robot" else ["main"],
                 state_names=world.state_names,
                 action_names=world.action_names,
                 pose_names=("x", "y", "z", "qx", "qy", "qz", "qw"),

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from thinkworld_simulation.metaworld.tasks import SKILLS
 from thinkworld_simulation.shifts import Shift
 
 PARAPHRASES = {
@@ -85,6 +86,8 @@ FIXED_IN_PLACE = {
 
 
 def why_not(task: str, shift: Shift) -> str | None:
+    if task in SKILLS and shift != "none":
+        return "the drawer skills have no shifts"
     if shift == "task" and task not in NEW_GOALS:
         return "the scene offers no second goal"
     return FIXED_IN_PLACE.get(task) if shift == "position" else None

@@ -11,6 +11,13 @@ DEMO_TASKS = (
     "window-open",
 )
 
+SKILLS = {
+    "skill-open": "open the drawer",
+    "skill-close": "close the drawer",
+    "skill-open-close": "open the drawer, then close the drawer",
+}
+"""Tasks of ours in the scene of drawer-open, for composing skills."""
+
 INSTRUCTIONS = {
     "assembly": "put the ring on the peg",
     "basketball": "put the ball in the basket",
