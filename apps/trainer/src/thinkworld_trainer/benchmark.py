@@ -1,13 +1,12 @@
 """`thinkworld eval`: a checkpoint on a benchmark, with the conventions that the checkpoint declares."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from thinkworld_policy.checkpoint import MANIFEST, load_manifest, locate
+from thinkworld_policy.checkpoint import load_manifest, locate, policy_digest
 from thinkworld_policy.model import Manifest
 from thinkworld_simulation import (
     SHIFTS,
@@ -95,7 +94,7 @@ def benchmark_checkpoint(
             workers=workers,
             videos=int(out is not None) if videos is None else videos,
             out=out,
-            policy_id=f"{embodiment} checkpoint {_digest(folder)}" if out else "",
+            policy_id=f"{embodiment} checkpoint {policy_digest(folder)}" if out else "",
             on_progress=show,
         )
 
@@ -122,14 +121,3 @@ def _libero_embodiment(manifest: Manifest, name: str | None) -> str:
     if name not in robots:
         raise ValueError(f"This checkpoint acts for {', '.join(robots)}: name one with --embodiment.")
     return name
-
-
-def _digest(folder: Path) -> str:
-    """Of all that decides an action, so a checkpoint may move but not change."""
-    digest = hashlib.sha256()
-    for pattern in MANIFEST, "tokenizer.json", "backbone/*", "expert/*":
-        for path in sorted(folder.glob(pattern)):
-            if path.suffix in (".json", ".safetensors"):
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]

@@ -3,13 +3,14 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from thinkworld_policy.command import as_command
+
 app = typer.Typer(
     help="Train and evaluate ThinkWorld policies.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -53,11 +54,14 @@ def inspect(
 
     config = SourceConfig(path=path, embodiment=embodiment)
     found = inspect_source(config)
+    if not found.episodes:
+        cause = f" ({found.problems[0]})" if found.problems else ""
+        raise ValueError(f"{path} lists no episodes{cause}: record or download some.")
     if as_json:
         print(found.model_dump_json())
     else:
         print(found.summary)
-        print(f"{found.episodes:,} episodes and {found.frames:,} frames are listed.")
+        print(f"Listed: {found.episodes:,} episode{'s' * (found.episodes > 1)}, {found.frames:,} frames")
         print(f"Cameras: {', '.join(found.cameras) or 'none'}")
         print(f"Columns: {', '.join(f'{name} ({width})' for name, width in found.columns.items()) or 'none'}")
         print("Problems:" if found.problems else "No problems.", *found.problems, sep="\n  ")
@@ -80,10 +84,13 @@ def train(
     ] = False,
 ) -> None:
     """Train a recipe."""
-    from thinkworld_trainer.comparison import train_all
-    from thinkworld_trainer.faults import Stopped
+    from thinkworld_episodes.hub import hub_dataset
+
+    for path in data or ():
+        hub_dataset(path)  # Refuses a wrong path before torch is imported.
+
+    from thinkworld_policy.folders import require_hub
     from thinkworld_trainer.recipe import load_recipe
-    from thinkworld_trainer.tables import experiment_tables
 
     loaded = load_recipe(recipe, data or (), overrides or (), needs_init=not dry_run)
     if dry_run:
@@ -92,6 +99,14 @@ def train(
         print(*describe(loaded), sep="\n")
         return
     out = out or Path("runs", Path(recipe).stem)
+    target = loaded.model.target
+    if loaded.simulation and not (loaded.data.sources or loaded.init or target.random_init or out.exists()):
+        require_hub(target.model)  # Before the demonstrations are recorded.
+
+    from thinkworld_trainer.comparison import train_all
+    from thinkworld_trainer.faults import Stopped
+    from thinkworld_trainer.tables import experiment_tables
+
     try:
         results = train_all(loaded, out)
     except Stopped as stopped:
@@ -143,16 +158,20 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Run a checkpoint in closed loop."""
-    from thinkworld_trainer.benchmark import benchmark_checkpoint
-    from thinkworld_trainer.machine import MachineConfig, open_machine
+    from thinkworld_policy.folders import locate_whole
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise ValueError(
             "Every rank would run the same episodes: start eval without torchrun, and use --workers."
         )
+    folder = locate_whole(checkpoint, future_head=False)
+
+    from thinkworld_trainer.benchmark import benchmark_checkpoint
+    from thinkworld_trainer.machine import MachineConfig, open_machine
+
     with open_machine(MachineConfig()) as machine:
         result = benchmark_checkpoint(
-            checkpoint,
+            folder,
             machine,
             env,
             tasks=tasks.replace(",", " ").split(),
@@ -222,13 +241,15 @@ def _print_scores(scores: dict) -> None:
 
 
 def main() -> None:
-    # By default torch's idle threads spin for so long that one busy program beside them slows a step 40-fold.
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    try:
-        app()
-    except (ValueError, OSError) as error:
-        if os.environ.get("THINKWORLD_TRACEBACK"):
-            raise
-        sys.exit(f"Error: {' '.join(str(error).split())}")
+    # typer names no class for all mistakes in a command line, which it would print in four lines.
+    usage_error: Any = typer.BadParameter.__base__
+    with as_command():
+        try:
+            sys.exit(app(sys.argv[1:] or ["--help"], prog_name="thinkworld", standalone_mode=False) or 0)
+        except usage_error as error:
+            message = error.format_message()
+            command = error.ctx.command_path if error.ctx else "thinkworld"
+            print(
+                f"Error: {message}{'.' * (message[-1] not in '.?')} See `{command} --help`.", file=sys.stderr
+            )
+            sys.exit(2)

@@ -15,7 +15,7 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-PathText = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
 class Settings(BaseModel):

@@ -25,12 +25,12 @@ def as_command() -> Iterator[None]:
     except (ValueError, OSError) as error:
         if os.environ.get("THINKWORLD_TRACEBACK"):
             raise
-        sys.exit(f"Error: {one_line(error)}")
+        sys.exit(f"Error: {_one_line(error)}")
     finally:
         gc.set_threshold(*thresholds)
 
 
-def one_line(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     """Our own errors name their cause and their remedy. Those of the system and of pydantic get one here."""
     from pydantic import ValidationError
 
