@@ -180,7 +180,7 @@ class Video:
         self._codec.flush_buffers()
 
     def _rgb(self, frame: Any, max_side: int | None) -> Image:
-        pixels = self._colours.reformat(
+        pixels: Any = self._colours.reformat(
             frame, format="rgb24", interpolation="BILINEAR", src_color_range=frame.color_range, threads=1
         ).to_ndarray()
         upright = np.rot90(pixels, round(frame.rotation / 90)) if frame.rotation else pixels
