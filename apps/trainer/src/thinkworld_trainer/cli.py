@@ -39,7 +39,7 @@ def demo(
     """Record demonstrations in Meta-World, train all four stages, evaluate, and write a report."""
     name = "demo" + "-smoke" * smoke + "-blind" * blind
     settings = ["model.prompt.blind=true"] * blind + (overrides or [])
-    train("smoke" if smoke else "tiny", out=out or Path("runs", name), overrides=settings)
+    train("smoke" if smoke else "demo", out=out or Path("runs", name), overrides=settings)
 
 
 @app.command()

@@ -19,7 +19,7 @@ from thinkworld_trainer.progress import console
 from thinkworld_trainer.recipe import Recipe
 from thinkworld_trainer.report.page import write_report
 from thinkworld_trainer.run_folder import RunFolder
-from thinkworld_trainer.sharing import histories
+from thinkworld_trainer.sharing import Donors, histories
 from thinkworld_trainer.train import prepare, train
 
 
@@ -50,7 +50,7 @@ def train_all(recipe: Recipe, out: Path) -> dict[str, Any] | None:
     # Runs that begin alike go one after another, so that the later ones take over the stages that they share.
     queues: dict[str, list[Member]] = {}
     for place, member in enumerate(members):
-        prepare(member.recipe, member.run, [other.run for other in members[:place]])
+        prepare(member.recipe, member.run, _donors(members[:place]))
         queues.setdefault(next(iter(histories(member.recipe).values()), ""), []).append(member)
     with open_machine(recipe.machine) as machine:
         jobs = min(len(queues), config.jobs or (machine.cores if machine.device.type == "cpu" else 1))
@@ -91,29 +91,26 @@ def compare(members: Sequence[Member], against: str) -> dict[str, Any]:
     }
 
 
-def _train_queue(queue: Sequence[Member]) -> list[str]:
+def _donors(members: Sequence[Member]) -> Donors:
+    return {member.run: member.recipe for member in members}
+
+
+def _train_queue(queue: Sequence[Member], beside_others: bool = False) -> list[str]:
     for place, (name, recipe, run) in enumerate(queue):
-        console.print(f"Variant {name}, seed {recipe.seed}: {run.path}")
-        train(recipe, run.path, donors=[earlier.run for earlier in queue[:place]], quiet=console.quiet)
+        if beside_others:  # They have the cores that loader processes would use.
+            recipe = recipe.model_copy(update={"machine": recipe.machine.model_copy(update={"workers": 0})})
+        else:
+            console.print(f"Variant {name}, seed {recipe.seed}: {run.path}")
+        train(recipe, run.path, _donors(queue[:place]), quiet=beside_others)
     return [f"{member.name}, seed {member.recipe.seed}" for member in queue]
 
 
 def _in_processes(queues: list[list[Member]], jobs: int, threads: int) -> None:
     """A small model makes far better use of the cores as one run on each than as one run on all."""
     others = set(multiprocessing.active_children())
-    alone = {"workers": 0}  # The cores are taken.
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start_worker, (threads,))
     try:
-        work = [
-            [
-                m._replace(
-                    recipe=m.recipe.model_copy(update={"machine": m.recipe.machine.model_copy(update=alone)})
-                )
-                for m in queue
-            ]
-            for queue in queues
-        ]
-        for finished in as_completed([pool.submit(_train_queue, queue) for queue in work]):
+        for finished in as_completed([pool.submit(_train_queue, queue, True) for queue in queues]):
             console.print(f"Finished {'; '.join(finished.result())}.")
     except KeyboardInterrupt:
         raise Stopped("Stopped. Run the same command to go on from each run's last snapshot.") from None
@@ -134,6 +131,5 @@ def _start_worker(threads: int) -> None:
             os._exit(1)
 
     torch.set_num_threads(threads)
-    console.quiet = True
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from future_imagination import DinoTarget, TargetConfig
 from thinkworld_policy.batch import Frame
+from thinkworld_policy.folders import require_hub
 from thinkworld_trainer.machine import Machine
 
 _AT_ONCE = 4
@@ -24,6 +25,8 @@ class Features:
 
     @cached_property
     def encoder(self) -> DinoTarget:
+        if not self._config.random_init:
+            require_hub(self._config.model)
         return DinoTarget(self._config).to(self._machine.device, self._dtype)
 
     def __call__(self, frames: Sequence[Frame]) -> Tensor:

@@ -1,22 +1,26 @@
 """Whether RL learned motion from pictures: how far sampled CoDs stray from paths that training never saw."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from motion_tokenizer import path_errors
 from thinkworld_episodes import Mixture, Sample, Source
-from thinkworld_policy import ThinkWorld, collate, load_model, motion_of, think, to_device
+from thinkworld_policy import ThinkWorld, collate, load_model, motion_of, to_device
+from thinkworld_policy.thinking import cods_of, speak
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.intervals import Measure
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.stages.rl import RlConfig
 
 _WINDOWS, _CANDIDATES = 768, 4
+_LARGEST_ERROR = 1.0
+"""Metres. One stray token can decode to kilometres, and would decide the mean alone."""
 
 
 def measure_path_error(
@@ -50,36 +54,30 @@ def _with_wrists(source: Source) -> Source:
 
 
 def _errors(model: ThinkWorld, mixture: Mixture, max_tokens: int, at_once: int) -> tuple[Measure, Measure]:
-    places = range(min(_WINDOWS, mixture.windows))
+    """Of the model's CoDs, and of predicting no motion."""
+    places, rng = range(min(_WINDOWS, mixture.windows)), np.random.default_rng(0)
     episodes = [f"{source.name}/{episode}" for source, episode, _ in map(mixture.locate, places)]
-    rng, samples = np.random.default_rng(0), map(mixture.__getitem__, places)
-    rows: list[tuple[float, float]] = []
-    for first in samples:
-        batch = list(chain([first], islice(samples, at_once - 1)))
-        rows += _batch_errors(model, batch, rng.random((len(batch), _CANDIDATES, max_tokens), np.float32))
-    return Measure([sampled for sampled, _ in rows], episodes), Measure(
-        [still for _, still in rows], episodes
-    )
+    sampled, still = Measure([], episodes), Measure([], episodes)
+    for first in places[::at_once]:
+        samples = [mixture[place] for place in places[first : first + at_once]]
+        chance = torch.from_numpy(rng.random((len(samples), _CANDIDATES, max_tokens), np.float32))
+        for sample, decoded in zip(samples, _motions(model, samples, chance), strict=True):
+            assert sample.wrists is not None
+            true = motion_of(sample.wrists)
+            errors = path_errors(np.broadcast_to(true, decoded.shape), decoded)[0]
+            sampled.values.append(float(errors.clip(max=_LARGEST_ERROR).mean()))
+            still.values.append(float(path_errors(true, 0 * true)[0]))
+    return sampled, still
 
 
-@torch.no_grad()
-def _batch_errors(
-    model: ThinkWorld, samples: Sequence[Sample], chance: np.ndarray
-) -> list[tuple[float, float]]:
-    """Each window's mean error over its candidates, and that of no motion, which is a malformed one's too."""
-    examples = [model.processor.example(sample, 0, targets=()) for sample in samples]
-    batch = to_device(collate(examples, 0), model.device)
-    thoughts = think(
-        model, model.read(batch.prompts), batch.windows, torch.from_numpy(chance).to(model.device)
-    )
-    rows = []
-    for sample, cods, (steps, channels) in zip(samples, thoughts.cods, batch.windows, strict=True):
-        assert sample.wrists is not None
-        decoded = model.processor.motion_tokenizer.decode(
-            [*(cod or [] for cod in cods)], steps=steps, channels=channels
-        )
-        decoded[[cod is None for cod in cods]] = 0
-        true = motion_of(sample.wrists)
-        errors = path_errors(np.broadcast_to(true, decoded.shape), decoded)[0]
-        rows.append((float(errors.mean()), float(path_errors(true, 0 * true)[0])))
-    return rows
+def _motions(model: ThinkWorld, samples: Sequence[Sample], chance: Tensor) -> Iterator[NDArray[np.floating]]:
+    """`[candidates, steps, channels]` for each sample. A malformed CoD moves nothing."""
+    batch = to_device(collate([model.processor.example(s, 0, targets=()) for s in samples], 0), model.device)
+    with torch.no_grad():
+        speech = speak(model, model.read(batch.prompts), chance.to(model.device))
+    for cods, (steps, channels) in zip(cods_of(model, speech, batch.windows), batch.windows, strict=True):
+        decoded = np.zeros((len(cods), steps, channels))
+        if formed := [cod for cod in cods if cod is not None]:
+            motions = model.processor.motion_tokenizer.decode(formed, steps=steps, channels=channels)
+            decoded[[cod is not None for cod in cods]] = motions
+        yield decoded

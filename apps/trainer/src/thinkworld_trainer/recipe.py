@@ -219,6 +219,8 @@ def _parse_override(override: str) -> dict[str, Any]:
 def _explain(error: Any) -> str:
     *parents, last = [str(part) for part in error["loc"]] or [""]
     where = ".".join([*parents, last])
+    if error["type"] == "tuple_type" and isinstance(error["input"], dict):
+        return f"{where} is a list with no item {', '.join(error['input'])}, so name one that it has, from 0"
     if error["type"] != "extra_forbidden":
         return f"{where}{': ' if where else ''}{error['msg'].removeprefix('Value error, ')}"
     names = {

@@ -144,7 +144,7 @@ _WRITTEN = {
         "videos",
     ),
     *("data.json", "init.json", "machine.json", "wandb.json"),
-    *("futures.png", "measures.json", "metrics.jsonl", "report.html", "results.json"),
+    *("analyses.json", "measures.json", "metrics.jsonl", "report.html", "results.json"),
 }
 
 

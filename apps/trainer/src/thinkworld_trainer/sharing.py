@@ -2,64 +2,59 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from thinkworld_simulation import RecordConfig
-from thinkworld_trainer.recipe import STAGE_NAMES, Recipe, stored_recipe
+from thinkworld_trainer.recipe import STAGE_NAMES, Recipe
 from thinkworld_trainer.run_folder import RunFolder, write_whole
+
+Donors = Mapping[RunFolder, Recipe]
+
+_NOT_LEARNED_FROM: dict[str, Any] = {
+    "simulation": {"tasks", "episodes", "shifts", "videos"},
+    **dict.fromkeys(("report", "machine", "comparison"), True),
+}
 
 
 def histories(recipe: Recipe) -> dict[str, str]:
     """For each stage that has steps, all the settings on which the model after it depends."""
-    measuring = {
-        "simulation": {"tasks", "episodes", "shifts", "videos"},
-        "machine": True,
-        "comparison": True,
-        "report": True,
-    }
     return {
-        name: recipe.model_dump_json(exclude=measuring | dict.fromkeys(STAGE_NAMES[done:], True))  # type: ignore[arg-type]
-        + f"{recipe.machine.precision} {recipe.vlm_sft.sources}"
+        name: recipe.model_dump_json(exclude=_NOT_LEARNED_FROM | dict.fromkeys(STAGE_NAMES[done:], True))
+        + recipe.machine.precision
         for done, name in enumerate(STAGE_NAMES, start=1)
         if getattr(recipe, name).steps
     }
 
 
-def borrow_recordings(recipe: Recipe, run: RunFolder, donors: Sequence[RunFolder]) -> None:
-    theirs = {
-        key: folder for donor in donors for key, folder in _recordings(stored_recipe(donor), donor).items()
-    }
-    for key, folder in _recordings(recipe, run).items():
-        if key in theirs and theirs[key].exists() and not folder.exists():
-            _copy(theirs[key], folder)
+def borrow_recordings(recipe: Recipe, run: RunFolder, donors: Donors) -> None:
+    for donor, its_recipe in donors.items():
+        theirs = _recordings(its_recipe, donor)
+        for key, folder in _recordings(recipe, run).items():
+            if key in theirs and not folder.exists():
+                _copy(theirs[key], folder)
 
 
-def borrow_stages(
-    recipe: Recipe, run: RunFolder, folders: dict[str, Path], donors: Sequence[RunFolder]
-) -> None:
-    """`folders` says where this run keeps the model after each stage that it takes."""
+def borrow_stages(recipe: Recipe, run: RunFolder, folders: dict[str, Path], donors: Donors) -> None:
+    """`donors` have finished. `folders` says where this run keeps the model after each stage that it takes."""
     own = histories(recipe)
     for name, folder in folders.items():
-        for donor in donors:
-            if folder.exists() or histories(stored_recipe(donor)).get(name) != own[name]:
-                continue
-            lines = [line for line in run.read_metrics() if line["stage"] != name]
-            lines += [line for line in donor.read_metrics() if line["stage"] == name]
-            write_whole(run.metrics, "".join(json.dumps(line) + "\n" for line in lines).encode())
-            _copy(donor.model_after(name), folder)
+        for donor, its_recipe in donors.items():
+            if not folder.exists() and histories(its_recipe).get(name) == own[name]:
+                lines = [line for line in run.read_metrics() if line["stage"] != name]
+                lines += [line for line in donor.read_metrics() if line["stage"] == name]
+                write_whole(run.metrics, "".join(json.dumps(line) + "\n" for line in lines).encode())
+                _copy(donor.model_after(name), folder)
 
 
 def _recordings(recipe: Recipe, run: RunFolder) -> dict[tuple[object, ...], Path]:
+    """By all that decides their content."""
     if (simulation := recipe.simulation) is None or recipe.data.sources:
         return {}
+    fields = set(RecordConfig.model_fields)
     return {
-        (
-            recipe.seed,
-            simulation.world,
-            folder.name,
-            wanted.model_dump_json(include=set(RecordConfig.model_fields)),
-        ): folder
+        (recipe.seed, simulation.world, folder.name, wanted.model_dump_json(include=fields)): folder
         for folder, wanted in simulation.planned(run).items()
     }
 

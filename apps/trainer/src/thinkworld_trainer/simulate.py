@@ -87,7 +87,14 @@ def record(config: SimulationConfig, run: RunFolder, seed: int, machine: Machine
 
 def recorded_sources(config: SimulationConfig, run: RunFolder) -> tuple[SourceConfig, ...]:
     return tuple(
-        SourceConfig(path=str(folder), withhold=recording.withhold, weight=recording.weight)
+        SourceConfig(
+            path=str(folder),
+            withhold=recording.withhold,
+            weight=recording.weight,
+            cameras=config.world.cameras
+            if recording.body == "robot" and config.world.cameras[0] != "main"
+            else None,
+        )
         for folder, recording in config.planned(run).items()
     )
 

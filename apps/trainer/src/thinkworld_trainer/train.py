@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,8 @@ import torch
 
 from thinkworld_episodes import open_sources, training_statistics
 from thinkworld_policy import ThinkWorld, build_model, load_model, save_model
-from thinkworld_policy.checkpoint import load_manifest, locate
+from thinkworld_policy.checkpoint import load_manifest
+from thinkworld_policy.folders import locate, locate_whole
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.faults import Stopped, explained_shortages, stop_requests
 from thinkworld_trainer.features import Features
@@ -23,7 +23,7 @@ from thinkworld_trainer.progress import console
 from thinkworld_trainer.recipe import Recipe, stored_recipe
 from thinkworld_trainer.results import conclude
 from thinkworld_trainer.run_folder import RunFolder
-from thinkworld_trainer.sharing import borrow_recordings, borrow_stages
+from thinkworld_trainer.sharing import Donors, borrow_recordings, borrow_stages
 from thinkworld_trainer.simulate import record, with_metaworld
 from thinkworld_trainer.snapshots import Snapshots
 from thinkworld_trainer.stages.base import Stage
@@ -35,7 +35,7 @@ STAGES: tuple[type[Stage], ...] = (VlmSft, ActionSft, Rl, PostTrain)
 
 
 def train(
-    recipe: Recipe, out: Path, donors: Sequence[RunFolder] = (), quiet: bool = False
+    recipe: Recipe, out: Path, donors: Donors | None = None, quiet: bool = False
 ) -> dict[str, Any] | None:
     """Returns what `results.json` holds, on the main rank. Stages that finished `donors` share are copied."""
     _require_data(recipe)
@@ -47,7 +47,7 @@ def train(
         uses_zero(recipe.optimizer, machine)  # Refuses at once if DeepSpeed is missing.
         # The main rank goes first, and the others find its recordings, indexes and statistics ready.
         with machine.together():
-            start = load_manifest(locate(recipe.init)) if recipe.init else recipe.model
+            start = load_manifest(locate_whole(recipe.init)) if recipe.init else recipe.model
             if machine.is_main:
                 stack.enter_context(run.claim())
                 _pin(recipe, run, machine)
@@ -58,16 +58,16 @@ def train(
 
         features = Features(start.target, machine)
         stages = plan(recipe, data, machine)
-        borrow_stages(recipe, run, _folders(stages, run), donors)
+        borrow_stages(recipe, run, _folders(stages, run), donors or {})
         _train_stages(recipe, stages, data, features, run, machine)
         results = conclude(recipe, data, run, machine, features) if machine.is_main else None
     return results
 
 
-def prepare(recipe: Recipe, run: RunFolder, donors: Sequence[RunFolder]) -> None:
+def prepare(recipe: Recipe, run: RunFolder, donors: Donors) -> None:
     """Gets a run's data ready, with copies of what `donors` have recorded, and checks its plan."""
     _require_data(recipe)
-    start = load_manifest(locate(recipe.init)) if recipe.init else recipe.model
+    start = load_manifest(locate_whole(recipe.init)) if recipe.init else recipe.model
     with explained_shortages(run.path, recipe.machine), open_machine(recipe.machine) as machine, run.claim():
         _pin(recipe, run, machine)
         borrow_recordings(recipe, run, donors)
@@ -109,6 +109,7 @@ def stages_with_steps(recipe: Recipe, data: Data, machine: Machine) -> list[Stag
 def plan(recipe: Recipe, data: Data, machine: Machine) -> list[Stage]:
     """The stages that have steps to take and data to take them on."""
     stages: list[Stage] = []
+    data.only(recipe.report.sources)  # A misspelt name is refused now, not after training.
     thinks = bool(recipe.init) and load_manifest(locate(str(recipe.init))).thinks
     for stage in stages_with_steps(recipe, data, machine):
         if not stage.streams("train"):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from motion_tokenizer import alphabet
 from motion_tokenizer.budget import DEFAULT_TOLERANCE, ErrorBudget, Kind
 from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape, flatten_ids
 from motion_tokenizer.codec import BudgetCodec
@@ -74,6 +75,14 @@ class MotionTokenizer:
     def budget(self) -> ErrorBudget | None:
         """The error that no encoded window exceeds; None for a FAST vocabulary, which promises none."""
         return self._codec.quantiser.budget if isinstance(self._codec, BudgetCodec) else None
+
+    @property
+    def digits(self) -> range:
+        """The ids that each give one coefficient a value, in rising order of it. A FAST vocabulary has none.
+
+        A model that starts their embeddings out smooth need not learn each value apart from its neighbours.
+        """
+        return range(alphabet.FIRST_CARRY if self.budget else 0)
 
     def encode(self, batch: ArrayLike) -> list[list[int]]:
         """[n, steps, channels] to n lists of ids. As in FAST, a lone [steps, channels] is a batch of one."""

@@ -59,7 +59,7 @@ def build_model(
         tokenizer = open_text_tokenizer(config.backbone)
     known = tokenizer.get_vocab_size()
     vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
-    _grow_vocabulary(backbone, known, vocabulary)
+    _grow_vocabulary(backbone, known, vocabulary, motion_tokenizer.digits)
 
     head = FutureHead(_derive(config.future, input_width=backbone.width, **config.target.shape()._asdict()))
     with torch.no_grad():
@@ -103,7 +103,7 @@ def _expert(config: ModelConfig, backbone: Backbone) -> ActionExpert:
 
 
 @torch.no_grad()
-def _grow_vocabulary(backbone: Backbone, known: int, vocabulary: Vocabulary) -> None:
+def _grow_vocabulary(backbone: Backbone, known: int, vocabulary: Vocabulary, digits: range) -> None:
     """Initialises every row after the first `known`, spare rows that a backbone came with included."""
     vlm = backbone.vlm
     vlm.resize_token_embeddings(len(vocabulary), mean_resizing=False)
@@ -111,6 +111,9 @@ def _grow_vocabulary(backbone: Backbone, known: int, vocabulary: Vocabulary) -> 
     for table in (inputs,) if inputs is outputs else (outputs, inputs):
         mean, spread = table[:known].mean(0), table[:known].std(0)
         table[known:] = mean + spread * torch.randn_like(table[known:])
-    # Neighbouring bins start out alike, so that what is learnt of one state carries over to the next.
+        # Neighbouring digits, like the state's bins, start out alike: what is learnt of one carries over.
+        if digits:
+            rows = [vocabulary.motions[digit] for digit in digits]
+            table[rows] = mean + spread * waves(len(digits), backbone.width, most_cycles=4)
     states = slice(vocabulary.states.start, vocabulary.states.stop)
     inputs[states] = mean + spread * waves(STATE_BINS, backbone.width, most_cycles=4)

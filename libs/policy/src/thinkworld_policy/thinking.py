@@ -63,20 +63,38 @@ def speak(model: ThinkWorld, context: Context, chance: Tensor) -> Speech:
 
 @torch.no_grad()
 def think(
-    model: ThinkWorld, context: Context, windows: Sequence[tuple[int, int]], chance: Tensor
+    model: ThinkWorld,
+    context: Context,
+    windows: Sequence[tuple[int, int]],
+    chance: Tensor,
+    scorer: tuple[ThinkWorld, Context] | None = None,
 ) -> Thoughts:
-    """Samples CoDs as `speak` does, and imagines the future after each."""
-    tokens, mask, log_probs, context = speak(model, context, chance)
-    closing = [model.processor.vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)]
-    ids = torch.tensor(closing, device=chance.device).expand(*chance.shape[:2], -1)
-    everything = torch.ones_like(ids, dtype=torch.bool)
-    imagined = model.respond(context, Turns(ids, everything, ~everything)).imagined
+    """Samples CoDs as `speak` does, and imagines the future after each.
+
+    A `scorer` is another model with its own reading of the prompts, which then does the imagining.
+    """
+    speech, vocabulary = speak(model, context, chance), model.processor.vocabulary
+    closing = [vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)]
+    ids = speech.tokens.new_tensor(closing).expand(*chance.shape[:2], -1)
+    mask = torch.ones_like(ids, dtype=torch.bool)
+    if scorer is not None:
+        ids = torch.cat([F.pad(speech.tokens[..., :-1], (1, 0), value=vocabulary.think), ids], dim=-1)
+        mask = torch.cat([speech.mask, mask], dim=-1)
+    imaginer, heard = scorer or (model, speech.context)
+    imagined = imaginer.respond(heard, Turns(ids, mask, torch.zeros_like(mask))).imagined
     assert imagined is not None
-    cods = [
+    return Thoughts(*speech[:3], cods_of(model, speech, windows), imagined.unflatten(0, chance.shape[:2]))
+
+
+def cods_of(
+    model: ThinkWorld, speech: Speech, windows: Sequence[tuple[int, int]]
+) -> list[list[list[int] | None]]:
+    """`cod_of` for each prompt and candidate."""
+    groups = zip(speech.tokens.tolist(), speech.mask.sum(-1).tolist(), windows, strict=True)
+    return [
         [cod_of(model, said[:length], window) for said, length in zip(group, lengths, strict=True)]
-        for group, lengths, window in zip(tokens.tolist(), mask.sum(-1).tolist(), windows, strict=True)
+        for group, lengths, window in groups
     ]
-    return Thoughts(tokens, mask, log_probs, cods, imagined.unflatten(0, chance.shape[:2]))
 
 
 def score(model: ThinkWorld, context: Context, tokens: Tensor, mask: Tensor) -> Tensor:

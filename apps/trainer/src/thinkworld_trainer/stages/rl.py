@@ -10,12 +10,10 @@ import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional as F
 
 from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollout_loss
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
-from thinkworld_policy.batch import Frame, Turns
-from thinkworld_policy.thinking import Thoughts
+from thinkworld_policy.batch import Frame
 from thinkworld_trainer.engine import Parts
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import StepData, Stream
@@ -61,33 +59,20 @@ class CodPolicy:
             [np.random.default_rng(seed).random(shape, dtype=np.float32) for seed in batch.seeds]
         )
         context = self.model.read(batch.prompts, prompts.features)
-        thoughts = think(self.model, context, batch.windows, torch.from_numpy(chance).to(self.model.device))
+        scorer = (self.scorer, self.scorer.read(batch.prompts, prompts.features)) if self.scorer else None
+        draws = torch.from_numpy(chance).to(self.model.device)
+        thoughts = think(self.model, context, batch.windows, draws, scorer)
         well_formed = thoughts.mask.new_tensor(
             [[cod is not None for cod in group] for group in thoughts.cods]
         )
         # Equal CoDs must score the same, or their rows' rounding errors would be standardised into a signal.
         first = (thoughts.tokens[:, :, None] == thoughts.tokens[:, None]).all(-1).byte().argmax(-1)
-        imagined = thoughts.imagined if self.scorer is None else _imagine(self.scorer, prompts, thoughts)
-        imagined = imagined.take_along_dim(first[..., None, None], dim=1)
+        imagined = thoughts.imagined.take_along_dim(first[..., None, None], dim=1)
         return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined)
 
     def log_probs(self, prompts: Seen, candidates: Candidates, /) -> Tensor:
         context = self.model.read(prompts.batch.prompts, prompts.features)
         return score(self.model, context, candidates.tokens, candidates.mask)
-
-
-def _imagine(model: ThinkWorld, prompts: Seen, thoughts: Thoughts) -> Tensor:
-    vocabulary, tokens = model.processor.vocabulary, thoughts.tokens
-    closing = tokens.new_tensor([vocabulary.end_think, *range(-1, -1 - model.manifest.future_queries, -1)])
-    ids = torch.cat(
-        [F.pad(tokens, (1, 0), value=vocabulary.think), closing.expand(*tokens.shape[:2], -1)], -1
-    )
-    motion = thoughts.mask & (tokens >= vocabulary.motions.start) & (tokens < vocabulary.motions.stop)
-    mask = F.pad(motion, (1, len(closing)), value=True)
-    context = model.read(prompts.batch.prompts, prompts.features)
-    imagined = model.respond(context, Turns(ids, mask, torch.zeros_like(mask))).imagined
-    assert imagined is not None
-    return imagined.unflatten(0, tokens.shape[:2])
 
 
 @dataclass
@@ -101,9 +86,8 @@ class Rl(Stage[RlConfig]):
         if not videos:
             return []
         streams = [Stream(videos, config.batch, always, self.seed, {"future", "current"})]
-        labelled = self.data.only(config.replay_sources).mixture(
-            {"wrists"}, self.seed + 2**32, split, load_future=False
-        )
+        replayed = self.data.only(config.replay_sources)
+        labelled = replayed.mixture({"wrists"}, self.seed + 2**32, split, load_future=False)
         if labelled and config.grpo.replay_weight:
             streams.append(
                 Stream(labelled, config.replay_batch, always, self.seed, {"wrists"}, name="replay")

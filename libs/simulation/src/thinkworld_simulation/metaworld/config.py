@@ -21,6 +21,9 @@ ACTION_REPEAT = 4
 STEP_LIMIT = 500 // ACTION_REPEAT
 """Meta-World's own limit on an episode, in our frames."""
 
+_Main, _Wrist = Literal["main"], Literal["wrist"]
+Cameras = tuple[_Main] | tuple[_Wrist] | tuple[_Main, _Wrist] | tuple[_Wrist, _Main]
+
 
 class View(BaseModel):
     """A camera on a sphere around the point that it looks at. Metres and degrees, in the table's frame."""
@@ -49,7 +52,8 @@ class MetaWorldConfig(BaseModel):
 
     version: Literal[1] = 1
     image_size: int = Field(default=64, ge=16, le=1024, multiple_of=2)
-    cameras: tuple[Literal["main"]] | tuple[Literal["main"], Literal["wrist"]] = ("main", "wrist")
+    cameras: Cameras = ("main", "wrist")
+    """A model imagines the first one's future."""
     main: View = View(look_at=(0, 0.73, 0.14), distance=0.7, azimuth=165, elevation=-28, field_of_view=42)
     wrist: View = View(look_at=(0, 0.032, -0.027), distance=0.1, azimuth=90, elevation=-35, field_of_view=110)
     """Travels with the hand, from which its `look_at` is measured, and sees through the fingers."""

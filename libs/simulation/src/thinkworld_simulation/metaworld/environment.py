@@ -86,7 +86,9 @@ class MetaWorldEnvironment:
         config = self._config
         cameras = self._sized(config.image_size)
         robot: Robot = "whole" if config.show_arm else "gripper"
-        pictures = {"main": cameras.draw(config.main, config.image_size, robot)}
+        pictures = {}
+        if "main" in config.cameras:
+            pictures["main"] = cameras.draw(config.main, config.image_size, robot)
         if "wrist" in config.cameras:
             hand = self._simulator.data.body("hand").xpos
             pictures["wrist"] = cameras.draw(config.wrist, config.image_size, "none", origin=hand)

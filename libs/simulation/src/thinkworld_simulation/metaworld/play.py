@@ -7,25 +7,27 @@ In play only the CoD tells where the hand goes.
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkworld_simulation.metaworld.config import MetaWorldConfig
 from thinkworld_simulation.metaworld.environment import MetaWorldEnvironment
+from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
 
 FRAMES = 40
-_LOW, _HIGH = np.array([-0.3, 0.45, 0.06]), np.array([0.3, 0.9, 0.42])
+_LOW, _HIGH = np.array([-0.3, 0.4, 0.06]), np.array([0.3, 0.9, 0.48])
 """The corners of the space that the hand roams, in metres."""
 _NEAR = 0.08
 """The spread of the half of the waypoints that lie around the object, so that the hand also bumps into it."""
 
 
 class Playing(MetaWorldEnvironment):
-    """Heads for a new random waypoint, at a new speed, every 3 to 7 frames. It succeeds by lasting."""
+    """Heads for a new random waypoint, at a new speed, every 3 to 7 frames. It succeeds by lasting.
 
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
-        super().__init__(task, config)
-        self.instruction = "move about freely"
+    Each episode carries an instruction drawn at random, which it ignores. With one fixed phrase a small model
+    imagines well under that phrase alone.
+    """
 
     def reset(self, scene: np.random.Generator, episode: int = 0) -> None:
-        self._whim, self._frame, self._turn_at = scene.spawn(1)[0], 0, 0
+        self._whim, words = scene.spawn(2)
+        self.instruction = str(words.choice(list(INSTRUCTIONS.values())))
+        self._frame = self._turn_at = 0
         super().reset(scene)
 
     def step(self, action: NDArray[np.floating]) -> bool:
@@ -36,7 +38,7 @@ class Playing(MetaWorldEnvironment):
     def expert_action(self) -> NDArray[np.float32]:
         whim = self._whim
         if self._frame >= self._turn_at:
-            near = whim.normal(self._observation[4:7] + (0, 0, _NEAR), _NEAR)
+            near = whim.normal(np.add(self._observation[4:7], (0, 0, _NEAR)), _NEAR)
             self._waypoint = np.clip(near if whim.random() < 0.5 else whim.uniform(_LOW, _HIGH), _LOW, _HIGH)
             self._speed, self._grip = whim.uniform(0.1, 1.8), whim.uniform(-1, 1)
             self._turn_at = self._frame + whim.integers(3, 8)

@@ -44,7 +44,7 @@ class Drawer(MetaWorldEnvironment):
             return np.array([0, 0, 0, -1], np.float32)
         way = self._observation[4:7] - (0, 0, 0.02) - self._observation[:3]
         if np.linalg.norm(way[:2]) > 0.06:
-            velocity = 4 * (way + (0, 0, 0.3 if way[2] > -0.1 else 0.15))
+            velocity = 4 * np.add(way, (0, 0, 0.3 if way[2] > -0.1 else 0.15))
         elif abs(way[2]) > 0.04:
             velocity = 4 * way
         else:

@@ -1,0 +1,106 @@
+"""RL on video whose labels are withheld, and the path error that measures it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from thinkworld_episodes import open_sources
+from thinkworld_policy import think
+from thinkworld_policy.thinking import Speech
+from thinkworld_trainer import path_error
+from thinkworld_trainer.data import Data
+from thinkworld_trainer.machine import Machine
+from thinkworld_trainer.stages.rl import CodPolicy, Seen, _deranged
+
+
+def test_a_stage_draws_from_its_own_sources_alone(prepare):
+    run = prepare("rl", 'rl.sources=["video"]', 'data.sources.1.withhold=["wrists", "actions", "state"]')
+    videos, replay = (stream.mixture for stream in run.stage.streams("train"))
+    assert [source.name for source in videos.sources + replay.sources] == ["video", "robot"]
+    sample = videos[0]
+    assert (sample.wrists, sample.actions, sample.observation.state) == (None, None, None)
+    with pytest.raises(ValueError, match="source vidoe, but has only robot, video, questions"):
+        prepare("rl", 'rl.sources=["vidoe"]')
+
+
+@pytest.mark.parametrize(("stage", "cod"), [(s, c) for s in ("vlm_sft", "post_train") for c in (False, True)])
+def test_the_cod_is_learned_only_where_it_is_asked_for(prepare, stage, cod):
+    run = prepare(stage, f"{stage}.cod={str(cod).lower()}", f'{stage}.sources=["robot", "video"]')
+    (share,) = run.stage.shares(run.model, run.features, run.steps[0])
+    assert ("token_loss" in share.metrics) == cod and "future_loss" in share.metrics
+
+
+def test_a_scorer_that_equals_the_model_imagines_the_same(prepare):
+    run = prepare("rl")
+    batch, model = run.steps[0].batches["main"][0], run.model
+    context = model.read(batch.prompts)
+    chance = torch.rand(len(batch), 6, 3, generator=torch.Generator().manual_seed(0))
+    own = think(model, context, batch.windows, chance)
+    assert own.mask.sum(-1).unique().numel() > 1
+    scored = think(model, context, batch.windows, chance, (model, context))
+    torch.testing.assert_close(scored.imagined, own.imagined, rtol=1e-4, atol=1e-5)
+
+
+def test_the_policy_cannot_bend_a_frozen_scorer(prepare):
+    run = prepare("rl", "rl.frozen_scorer=true", "rl.grpo.kl=0")
+    batch = run.steps[0].batches["main"][0]
+    seen = Seen(batch, run.model.see(batch.prompts))
+
+    def imagined(scorer):
+        return CodPolicy(run.model, 1, scorer).sample(seen, 2).imagined  # One token leaves every CoD empty.
+
+    before = imagined(None)
+    with torch.no_grad():
+        for weight in run.engine.parameters:
+            weight.add_(0.1 * torch.randn_like(weight))
+    torch.testing.assert_close(imagined(run.stage._frozen), before, rtol=1e-4, atol=1e-5)
+    assert (imagined(None) - before).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("count", [2, 3, 16])
+def test_no_shuffled_future_keeps_its_place(count):
+    for seed in range(20):
+        order = _deranged(list(range(count)), seed)
+        assert sorted(order) == list(range(count)) and all(np.arange(count) != order)
+
+
+@pytest.mark.parametrize("said", ["truth", "nothing", "malformed", "far"])
+def test_path_error_has_known_answers(bench, monkeypatch, said):
+    recipe = bench.recipe("onward")
+    data = Data(open_sources(recipe.data.sources), recipe.data.mixture)
+    samples, motions = [], path_error._motions
+
+    def speak(model, context, chance):
+        vocabulary, rows = model.processor.vocabulary, []
+        for sample in samples:
+            cod = model.processor.motion_tokenizer.encode(path_error.motion_of(sample.wrists)[None])[0]
+            cod = {"truth": cod, "nothing": [], "malformed": cod, "far": [70, 15]}[said]
+            end = vocabulary.think if said == "malformed" else vocabulary.end_think
+            rows.append(torch.tensor([*(vocabulary.motions[i] for i in cod), end]))
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1)[:, None].expand(-1, chance.shape[1], -1)
+        return Speech(tokens, tokens >= 0, 0 * tokens, context)
+
+    def remember(model, batch, chance):
+        samples[:] = batch
+        return motions(model, batch, chance)
+
+    monkeypatch.setattr(path_error, "speak", speak)
+    monkeypatch.setattr(path_error, "_motions", remember)
+    machine = Machine(recipe.machine, torch.device("cpu"))
+    errors = path_error.measure_path_error(bench.trained, bench.trained, data, recipe.rl, machine)
+    assert {group.split("/")[0] for group in errors["after"].groups} == {"video"}
+    assert {group.split("/")[0] for group in errors["labelled_after"].groups} == {"robot"}
+    # The wrist goes 5 cm a frame for 4 frames: in a line that is 137 mm RMS, and around a corner no less than 100.
+    assert max(errors["no_motion"].values) == pytest.approx(0.05 * np.sqrt(7.5))
+    assert min(errors["no_motion"].values) > 0.1
+    if said == "truth":
+        assert max(errors["after"].values) <= 0.02
+    else:
+        assert errors["after"].values == pytest.approx(
+            [1] * 8 if said == "far" else errors["no_motion"].values
+        )
+
+    labelled = replace(data, sources=data.sources[:1])
+    assert path_error.measure_path_error(bench.trained, bench.trained, labelled, recipe.rl, machine) == {}
