@@ -112,6 +112,7 @@ def _in_processes(queues: list[list[Member]], jobs: int, threads: int) -> None:
     try:
         for finished in as_completed([pool.submit(_train_queue, queue, True) for queue in queues]):
             console.print(f"Finished {'; '.join(finished.result())}.")
+        pool.shutdown()
     except KeyboardInterrupt:
         raise Stopped("Stopped. Run the same command to go on from each run's last snapshot.") from None
     except BrokenProcessPool as error:
@@ -130,6 +131,9 @@ def _start_worker(threads: int) -> None:
             parent.join()
             os._exit(1)
 
+    from transformers.utils import logging  # Slow to import.
+
+    logging.disable_progress_bar()
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()

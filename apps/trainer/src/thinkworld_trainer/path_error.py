@@ -1,7 +1,9 @@
 """Whether RL learned motion from pictures: how far sampled CoDs stray from paths that training never saw."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,9 @@ from torch import Tensor
 
 from motion_tokenizer import path_errors
 from thinkworld_episodes import Mixture, Sample, Source
-from thinkworld_policy import ThinkWorld, collate, load_model, motion_of, to_device
+from thinkworld_policy import ThinkWorld, TooLongError, collate, load_model, motion_of, to_device
+from thinkworld_policy.checkpoint import load_manifest
+from thinkworld_policy.folders import locate
 from thinkworld_policy.thinking import cods_of, speak
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.intervals import Measure
@@ -37,13 +41,16 @@ def measure_path_error(
     }
     if not held_out[""]:
         return {}
-    measures = {}
-    for when, checkpoint in ("before", before), ("after", after):
+    measures, trained = {}, load_manifest(locate(after))
+    for when, checkpoint in {"before": before, "after": after}.items():
         model = load_model(checkpoint).to(machine.device)
+        model.adopt(
+            trained.embodiments, trained.statistics
+        )  # `before` may be an `init` that knew other data.
         model.bf16 = machine.bf16_for(model)
         for prefix, mixture in held_out.items():
-            if mixture:
-                sampled, still = _errors(model, mixture, config.max_cod_tokens, machine.config.micro_batch)
+            sampled, still = _errors(model, mixture, config.max_cod_tokens, machine.config.micro_batch)
+            if sampled.values:
                 measures |= {f"{prefix}{when}": sampled, f"{prefix}no_motion": still}
     return measures
 
@@ -55,19 +62,28 @@ def _with_wrists(source: Source) -> Source:
 
 def _errors(model: ThinkWorld, mixture: Mixture, max_tokens: int, at_once: int) -> tuple[Measure, Measure]:
     """Of the model's CoDs, and of predicting no motion."""
-    places, rng = range(min(_WINDOWS, mixture.windows)), np.random.default_rng(0)
-    episodes = [f"{source.name}/{episode}" for source, episode, _ in map(mixture.locate, places)]
-    sampled, still = Measure([], episodes), Measure([], episodes)
-    for first in places[::at_once]:
-        samples = [mixture[place] for place in places[first : first + at_once]]
+    sampled, still, rng = Measure([], []), Measure([], []), np.random.default_rng(0)
+    windows = _windows(model, mixture)
+    while chunk := list(islice(windows, at_once)):
+        samples = [sample for _, sample in chunk]
         chance = torch.from_numpy(rng.random((len(samples), _CANDIDATES, max_tokens), np.float32))
-        for sample, decoded in zip(samples, _motions(model, samples, chance), strict=True):
+        for (episode, sample), decoded in zip(chunk, _motions(model, samples, chance), strict=True):
             assert sample.wrists is not None
             true = motion_of(sample.wrists)
             errors = path_errors(np.broadcast_to(true, decoded.shape), decoded)[0]
             sampled.values.append(float(errors.clip(max=_LARGEST_ERROR).mean()))
             still.values.append(float(path_errors(true, 0 * true)[0]))
-    return sampled, still
+            sampled.groups.append(episode)
+    return sampled, still._replace(groups=sampled.groups)
+
+
+def _windows(model: ThinkWorld, mixture: Mixture) -> Iterator[tuple[str, Sample]]:
+    """With their episodes' names, and without those too long for the model."""
+    for place in range(min(_WINDOWS, mixture.windows)):
+        (source, episode, _), sample = mixture.locate(place), mixture[place]
+        with suppress(TooLongError):
+            model.processor.prompt(sample.observation, sample.embodiment)
+            yield f"{source.name}/{episode}", sample
 
 
 def _motions(model: ThinkWorld, samples: Sequence[Sample], chance: Tensor) -> Iterator[NDArray[np.floating]]:

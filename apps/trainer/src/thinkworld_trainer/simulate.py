@@ -79,7 +79,9 @@ def record(config: SimulationConfig, run: RunFolder, seed: int, machine: Machine
                     config.world,
                     recording,
                     seed=seed if folder == run.demonstrations else seed + (crc32(folder.name.encode()) << 32),
-                    workers=default_workers(total, machine),
+                    workers=default_workers(
+                        2 * total, machine
+                    ),  # These start sooner, with no torch to import.
                     on_episode=lambda _: advance(""),
                 )
     return recorded_sources(config, run)
