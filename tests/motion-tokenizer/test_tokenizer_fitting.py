@@ -119,3 +119,9 @@ def test_held_out_droid_takes_far_fewer_tokens_than_under_fast_at_less_error(sam
     )
     assert (our_errors < fast_errors).all()
     assert mean_length(ids) < mean_length(bpe.encode(text).ids for text in texts[1]) / 1.5
+
+
+def test_digits_rise_in_even_steps_through_zero(fitted):
+    first = fitted.decode([[digit] for digit in fitted.digits], steps=4, channels=6).sum(axis=1)
+    np.testing.assert_allclose(first[:, 0] / first[-1, 0], np.linspace(-1, 1, 31), atol=1e-6)
+    assert first[-1, 0] > 0 and not first[:, 1:].any()

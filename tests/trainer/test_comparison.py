@@ -1,6 +1,8 @@
 """Variants of a recipe: what they share, and how they are compared."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,3 +117,22 @@ def test_shipped_variants_name_only_sources_that_they_record(name):
         lists += [recipe.rl.replay_sources] * bool(recipe.rl.steps)
         recorded = recipe.simulation.planned(RunFolder(SHIPPED)) if recipe.simulation else ()
         assert {source for names in lists for source in names or ()} <= {folder.name for folder in recorded}
+
+
+def test_runs_in_processes_give_each_seed_its_own_result(bench, tmp_path):
+    recipe = bench.recipe("onward", *QUICK, "comparison.jobs=2", "comparison.seeds=2", "vlm_sft.steps=0")
+    comparison = train_all(recipe, tmp_path)["comparison"]
+    second = json.loads((tmp_path / "variants/main/43/results.json").read_text())
+    assert comparison["seeds"] == [42, 43]
+    assert comparison["variants"]["main"]["path_error.after"]["by_seed"][1] == second["path_error"]["after"]
+    assert bench.metrics(tmp_path) != bench.metrics(tmp_path / "variants/main/43")
+
+
+def test_the_manuals_experiments_load(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/experiments.md").read_text()
+    for name, text in zip(
+        ("variants", "withheld"), re.findall(r"```toml\n(.*?)```", page, re.DOTALL), strict=True
+    ):
+        (tmp_path / name).write_text(text)
+    assert list(load_recipe(str(tmp_path / "variants")).variants()) == ["muon", "adamw", "no-rl"]
+    assert load_recipe(str(tmp_path / "withheld")).rl.sources == ("egodex",)

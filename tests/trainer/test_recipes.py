@@ -148,7 +148,7 @@ def test_the_manuals_recipe_loads_and_its_settings_exist(written):
     manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
     assert load_recipe(written(re.search(r"```toml\n(.*?)```", manual, re.S)[1])).post_train.lora_rank == 16
     paper = load_recipe("paper")
-    keys = [key for key in re.findall(r"`(\w+\.[\w.]+)`", manual) if not key.endswith(".json")]
+    keys = [key for key in re.findall(r"`(\w+\.[\w.]+)`", manual) if not key.endswith((".json", ".html"))]
     for key in keys:
         if key.split(".")[0] in type(paper).model_fields:
             attrgetter(key)(paper)

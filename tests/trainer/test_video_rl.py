@@ -12,7 +12,10 @@ from thinkworld_policy.thinking import Speech
 from thinkworld_trainer import path_error
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.machine import Machine
+from thinkworld_trainer.recipe import load_recipe
 from thinkworld_trainer.stages.rl import CodPolicy, Seen, _deranged
+from thinkworld_trainer.stages.supervised import VlmSftConfig
+from thinkworld_trainer.train import initial_model
 
 
 def test_a_stage_draws_from_its_own_sources_alone(prepare):
@@ -104,3 +107,16 @@ def test_path_error_has_known_answers(bench, monkeypatch, said):
 
     labelled = replace(data, sources=data.sources[:1])
     assert path_error.measure_path_error(bench.trained, bench.trained, labelled, recipe.rl, machine) == {}
+
+
+def test_neighbouring_digits_start_alike_in_both_tables(bench):
+    recipe = load_recipe("video-rl", overrides=['model.target.random_init={ model_type = "dinov2" }'])
+    sources = open_sources([bench.folder / "robot"])
+    model = initial_model(
+        recipe.model_copy(update={"vlm_sft": VlmSftConfig()}), Data(sources, recipe.data.mixture)
+    )
+    rows = [model.processor.vocabulary.motions[digit] for digit in model.processor.motion_tokenizer.digits]
+    for table in model.backbone.vlm.get_input_embeddings(), model.backbone.vlm.get_output_embeddings():
+        digits = table.weight[rows].detach()
+        assert torch.cosine_similarity(digits[1:], digits[:-1]).min() > 0.8
+        assert torch.cosine_similarity(digits[0], digits[-1], dim=0) < 0.4

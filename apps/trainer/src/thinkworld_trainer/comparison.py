@@ -7,11 +7,13 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from thinkworld_policy.backbones import without_progress_bars
 from thinkworld_trainer.faults import Stopped
 from thinkworld_trainer.intervals import Measure
 from thinkworld_trainer.machine import open_machine
@@ -101,7 +103,8 @@ def _train_queue(queue: Sequence[Member], beside_others: bool = False) -> list[s
             recipe = recipe.model_copy(update={"machine": recipe.machine.model_copy(update={"workers": 0})})
         else:
             console.print(f"Variant {name}, seed {recipe.seed}: {run.path}")
-        train(recipe, run.path, _donors(queue[:place]), quiet=beside_others)
+        with without_progress_bars() if beside_others else nullcontext():
+            train(recipe, run.path, _donors(queue[:place]), quiet=beside_others)
     return [f"{member.name}, seed {member.recipe.seed}" for member in queue]
 
 
@@ -131,9 +134,6 @@ def _start_worker(threads: int) -> None:
             parent.join()
             os._exit(1)
 
-    from transformers.utils import logging  # Slow to import.
-
-    logging.disable_progress_bar()
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()

@@ -41,7 +41,8 @@ def measure_path_error(
     }
     if not held_out[""]:
         return {}
-    measures, trained = {}, load_manifest(locate(after))
+    measures: dict[str, Measure] = {}
+    trained = load_manifest(locate(after))
     for when, checkpoint in {"before": before, "after": after}.items():
         model = load_model(checkpoint).to(machine.device)
         model.adopt(

@@ -82,10 +82,8 @@ class Recipe(Settings):
         for name, change in changes.items():
             for key in change.keys() & {"seed", "comparison"}:
                 raise ValueError(f"The variant {name} sets {key}, which all variants share: remove it.")
-        return {
-            name: _validated(f"Variant {name}", _merge(own, change))
-            for name, change in ({config.name: {}} | changes).items()
-        }
+        changes = {config.name: {}, **changes}
+        return {name: _validated(f"Variant {name}", _merge(own, change)) for name, change in changes.items()}
 
 
 def stored_recipe(run: RunFolder) -> Recipe:

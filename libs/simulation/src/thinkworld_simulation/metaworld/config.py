@@ -21,7 +21,8 @@ ACTION_REPEAT = 4
 STEP_LIMIT = 500 // ACTION_REPEAT
 """Meta-World's own limit on an episode, in our frames."""
 
-_Main, _Wrist = Literal["main"], Literal["wrist"]
+_Main = Literal["main"]
+_Wrist = Literal["wrist"]
 Cameras = tuple[_Main] | tuple[_Wrist] | tuple[_Main, _Wrist] | tuple[_Wrist, _Main]
 
 

@@ -41,7 +41,7 @@ class Playing(MetaWorldEnvironment):
             near = whim.normal(np.add(self._observation[4:7], (0, 0, _NEAR)), _NEAR)
             self._waypoint = np.clip(near if whim.random() < 0.5 else whim.uniform(_LOW, _HIGH), _LOW, _HIGH)
             self._speed, self._grip = whim.uniform(0.1, 1.8), whim.uniform(-1, 1)
-            self._turn_at = self._frame + whim.integers(3, 8)
+            self._turn_at = self._frame + int(whim.integers(3, 8))
         way = 15 * (self._waypoint - self._observation[:3])
         velocity = way * min(1, self._speed / max(np.abs(way).max(), 1e-6))
         return np.append(velocity.clip(-1, 1), self._grip).astype(np.float32)
