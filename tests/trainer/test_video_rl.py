@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from thinkworld_episodes import open_sources
+from thinkworld_episodes import Source, open_sources
 from thinkworld_policy import think
 from thinkworld_policy.thinking import Speech
 from thinkworld_trainer import path_error
 from thinkworld_trainer.data import Data
+from thinkworld_trainer.dry_run import dry_run
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.recipe import load_recipe
+from thinkworld_trainer.simulate import trained_tasks
 from thinkworld_trainer.stages.rl import CodPolicy, Seen, _deranged
 from thinkworld_trainer.stages.supervised import VlmSftConfig
 from thinkworld_trainer.train import initial_model
@@ -120,3 +122,17 @@ def test_neighbouring_digits_start_alike_in_both_tables(bench):
         digits = table.weight[rows].detach()
         assert torch.cosine_similarity(digits[1:], digits[:-1]).min() > 0.8
         assert torch.cosine_similarity(digits[0], digits[-1], dim=0) < 0.4
+
+
+def test_a_checkpoints_own_tasks_are_not_those_that_play_or_video_names(bench, monkeypatch):
+    said = {"robot": ["reach the marker"], "video": ["open the door"], "questions": []}
+    monkeypatch.setattr(Source, "instructions", lambda source, episode: said[source.name])
+    for settings, expected in ([], ["reach"]), (['simulation.tasks=["skill-open"]'], ["skill-open"]):
+        recipe = bench.recipe("onward", *settings)
+        model = initial_model(recipe, Data(open_sources(recipe.data.sources), recipe.data.mixture))
+        assert trained_tasks(model.manifest) == expected
+
+
+def test_a_recipe_that_names_its_sources_has_a_dry_run():
+    recipe = load_recipe("demo", overrides=['model.target.random_init={ model_type = "dinov2" }'])
+    assert "80 steps of 16 samples" in "\n".join(dry_run(recipe))

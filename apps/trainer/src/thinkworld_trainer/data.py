@@ -35,8 +35,8 @@ class Data:
     config: MixtureConfig
 
     def only(self, names: Sequence[str] | None) -> "Data":
-        """With the named sources alone. None is all of them."""
-        if names is None:
+        """With the named sources alone. None is all of them, and a dry run may have none."""
+        if names is None or not self.sources:
             return self
         known = [source.name for source in self.sources]
         for name in set(names) - set(known):

@@ -14,6 +14,7 @@ from thinkworld_policy.model import Manifest
 from thinkworld_simulation import (
     DEMO_TASKS,
     INSTRUCTIONS,
+    SKILLS,
     MetaWorldConfig,
     RecordConfig,
     Shift,
@@ -104,9 +105,10 @@ def recorded_sources(config: SimulationConfig, run: RunFolder) -> tuple[SourceCo
 def with_metaworld(
     manifest: Manifest, config: SimulationConfig | None, instructions: Iterable[str]
 ) -> Manifest:
-    """Notes how Meta-World was drawn, and which of its tasks the data has."""
+    """Notes how Meta-World was drawn, and its tasks: the recipe's, or else those that were demonstrated."""
     seen = set(instructions)
-    notes = {"metaworld_tasks": {task: text for task, text in INSTRUCTIONS.items() if text in seen}}
+    tasks = (config and config.tasks) or [task for task, text in INSTRUCTIONS.items() if text in seen]
+    notes = {"metaworld_tasks": {task: (INSTRUCTIONS | SKILLS)[task] for task in tasks}}
     world = {"metaworld": config.world.model_dump(mode="json")} if config else {}
     return manifest.model_copy(update={"environments": manifest.environments | world | notes})
 

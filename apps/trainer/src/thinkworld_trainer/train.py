@@ -140,7 +140,8 @@ def initial_model(recipe: Recipe, data: Data) -> ThinkWorld:
         model = build_model(recipe.model, tokenizer, embodiments, statistics, data.instructions())
     model.manifest = model.manifest.model_copy(update={"max_side": data.config.max_side})
     if "metaworld" in embodiments:
-        model.manifest = with_metaworld(model.manifest, recipe.simulation, data.instructions())
+        acted = replace(data, sources=[source for source in data.sources if "actions" in source.targets])
+        model.manifest = with_metaworld(model.manifest, recipe.simulation, acted.instructions())
     return model
 
 
