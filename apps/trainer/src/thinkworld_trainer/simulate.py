@@ -28,7 +28,6 @@ from thinkworld_trainer.settings import Settings
 _EPISODES_PER_WORKER = 40
 """With fewer than this, a worker spends longer starting than it saves."""
 
-
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
 """Also names a folder."""
 
@@ -80,23 +79,22 @@ def record(config: SimulationConfig, run: RunFolder, seed: int, machine: Machine
                     config.world,
                     recording,
                     seed=seed if folder == run.demonstrations else seed + (crc32(folder.name.encode()) << 32),
-                    workers=default_workers(
-                        2 * total, machine
-                    ),  # These start sooner, with no torch to import.
+                    # These workers import no torch, so they pay for their start in half the episodes.
+                    workers=default_workers(2 * total, machine),
                     on_episode=lambda _: advance(""),
                 )
     return recorded_sources(config, run)
 
 
 def recorded_sources(config: SimulationConfig, run: RunFolder) -> tuple[SourceConfig, ...]:
+    # The preset would put `main` first, and so imagine that camera's future.
+    order = None if config.world.cameras[0] == "main" else config.world.cameras
     return tuple(
         SourceConfig(
             path=str(folder),
             withhold=recording.withhold,
             weight=recording.weight,
-            cameras=config.world.cameras
-            if recording.body == "robot" and config.world.cameras[0] != "main"
-            else None,
+            cameras=order if recording.body == "robot" else None,
         )
         for folder, recording in config.planned(run).items()
     )
