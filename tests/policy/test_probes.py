@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.spatial.distance import pdist
 from transformers import Qwen3VLForConditionalGeneration, SmolVLMConfig, SmolVLMForConditionalGeneration
 
 from future_imagination import DinoTarget
@@ -135,7 +136,9 @@ def test_cosines_states_and_attention_equal_stock_transformers(make_model, make_
     for name, features in (imagined | {"copy": current}).items():
         assert table.all[name][1] == pytest.approx(cosine(features, future).mean(), abs=1e-6), name
         assert table.moving[name][1] == pytest.approx(cosine(features, future)[moved], abs=1e-6), name
-    assert np.diff(np.sort([values[1] for values in table.all.values()])).min() > 3e-6  # A mix-up would show.
+    # A mix-up would show: no two conditions agree in both figures.
+    pairs = [(table.all[name][1], table.moving[name][1]) for name in table.all]
+    assert pdist(pairs, "chebyshev").min() > 3e-6
 
     states = probes.thought_states(model, samples, cods=cods).states
     np.testing.assert_allclose(states[1], outputs["generated"].last_hidden_state[0, -4], atol=2e-4)

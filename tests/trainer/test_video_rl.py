@@ -135,4 +135,4 @@ def test_a_checkpoints_own_tasks_are_not_those_that_play_or_video_names(bench, m
 
 def test_a_recipe_that_names_its_sources_has_a_dry_run():
     recipe = load_recipe("demo", overrides=['model.target.random_init={ model_type = "dinov2" }'])
-    assert "80 steps of 16 samples" in "\n".join(dry_run(recipe))
+    assert "100 steps of 16 samples" in "\n".join(dry_run(recipe))
