@@ -2,8 +2,6 @@
 
 import multiprocessing
 import os
-import signal
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -14,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from thinkworld_policy.backbones import without_progress_bars
+from thinkworld_simulation.workers import follow_parent
 from thinkworld_trainer.faults import Stopped
 from thinkworld_trainer.intervals import Measure
 from thinkworld_trainer.machine import open_machine
@@ -129,11 +128,5 @@ def _in_processes(queues: list[list[Member]], jobs: int, threads: int) -> None:
 
 
 def _start_worker(threads: int) -> None:
-    def end_with_parent() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
     torch.set_num_threads(threads)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    follow_parent()

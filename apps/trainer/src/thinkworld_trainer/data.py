@@ -1,7 +1,7 @@
 """A run's sources, and what is fitted on them before training."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt
@@ -77,3 +77,9 @@ class Data:
         if not windows:
             return MotionTokenizer.default()
         return MotionTokenizer.fit(windows, config.tolerance, config.rotation_tolerance, config.vocab_size)
+
+
+def with_wrists(source: Source) -> Source:
+    """Poses that training was denied are what its CoDs are measured against."""
+    withhold = tuple(target for target in source.config.withhold if target != "wrists")
+    return replace(source, config=source.config.model_copy(update={"withhold": withhold}))

@@ -13,7 +13,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.progress import progress_bar
-from thinkworld_trainer.run_folder import RunFolder, write_whole
+from thinkworld_trainer.run_folder import RunFolder
 
 Log = Callable[[int, dict[str, float]], None]
 
@@ -51,7 +51,7 @@ class Monitor:
     @contextmanager
     def _lines(self, name: str, start: int) -> Iterator[Log]:
         kept = [line for line in self.run.read_metrics() if line["stage"] != name or line["step"] <= start]
-        write_whole(self.run.metrics, "".join(json.dumps(line) + "\n" for line in kept).encode())
+        self.run.write_metrics(kept)
         with self.run.metrics.open("a", buffering=1) as file:
             yield lambda step, metrics: print(json.dumps({"stage": name, "step": step, **metrics}), file=file)
 

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from motion_tokenizer import path_errors
-from thinkworld_episodes import Mixture, Sample, Source
+from thinkworld_episodes import Mixture, Sample
 from thinkworld_policy import ThinkWorld, TooLongError, collate, load_model, motion_of, to_device
 from thinkworld_policy.checkpoint import load_manifest
 from thinkworld_policy.folders import locate
 from thinkworld_policy.thinking import cods_of, speak
-from thinkworld_trainer.data import Data
+from thinkworld_trainer.data import Data, with_wrists
 from thinkworld_trainer.intervals import Measure
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.stages.rl import RlConfig
@@ -35,7 +35,7 @@ def measure_path_error(
     held_out = {
         prefix: replace(data, sources=sources).mixture({"wrists"}, 0, "validation", load_future=False)
         for prefix, sources in [
-            ("", list(map(_with_wrists, videos))),
+            ("", list(map(with_wrists, videos))),
             ("labelled_", data.only(config.replay_sources).sources),
         ]
     }
@@ -45,20 +45,14 @@ def measure_path_error(
     trained = load_manifest(locate(after))
     for when, checkpoint in {"before": before, "after": after}.items():
         model = load_model(checkpoint).to(machine.device)
-        model.adopt(
-            trained.embodiments, trained.statistics
-        )  # `before` may be an `init` that knew other data.
+        # `before` may be an `init` that knew other data.
+        model.adopt(trained.embodiments, trained.statistics)
         model.bf16 = machine.bf16_for(model)
         for prefix, mixture in held_out.items():
             sampled, still = _errors(model, mixture, config.max_cod_tokens, machine.config.micro_batch)
             if sampled.values:
                 measures |= {f"{prefix}{when}": sampled, f"{prefix}no_motion": still}
     return measures
-
-
-def _with_wrists(source: Source) -> Source:
-    kept = tuple(name for name in source.config.withhold if name != "wrists")
-    return replace(source, config=source.config.model_copy(update={"withhold": kept}))
 
 
 def _errors(model: ThinkWorld, mixture: Mixture, max_tokens: int, at_once: int) -> tuple[Measure, Measure]:

@@ -77,6 +77,9 @@ class RunFolder:
         except ValueError as error:
             raise ValueError(f"{self.metrics} is damaged ({error}): delete the broken line.") from error
 
+    def write_metrics(self, lines: list[dict[str, Any]]) -> None:
+        write_whole(self.metrics, "".join(json.dumps(line) + "\n" for line in lines).encode())
+
     def pinned(self, name: str) -> dict[str, Any] | None:
         """What `pin` recorded, once work has been done that depends on it."""
         work = [self.checkpoint, self.snapshots, self.path / "stages"]

@@ -1,6 +1,5 @@
 """Work that one run takes over from another, because doing it again would give the same."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from thinkworld_simulation import RecordConfig
 from thinkworld_trainer.recipe import STAGE_NAMES, Recipe
-from thinkworld_trainer.run_folder import RunFolder, write_whole
+from thinkworld_trainer.run_folder import RunFolder
 
 Donors = Mapping[RunFolder, Recipe]
 
@@ -44,7 +43,7 @@ def borrow_stages(recipe: Recipe, run: RunFolder, folders: dict[str, Path], dono
             if not folder.exists() and histories(its_recipe).get(name) == own[name]:
                 lines = [line for line in run.read_metrics() if line["stage"] != name]
                 lines += [line for line in donor.read_metrics() if line["stage"] == name]
-                write_whole(run.metrics, "".join(json.dumps(line) + "\n" for line in lines).encode())
+                run.write_metrics(lines)
                 _copy(donor.model_after(name), folder)
 
 

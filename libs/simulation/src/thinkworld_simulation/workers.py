@@ -54,6 +54,11 @@ _runner: Runner[Any]
 def _start_worker(runner: Runner[Any]) -> None:
     global _runner
     _runner = runner
+    follow_parent()
+
+
+def follow_parent() -> None:
+    """In a worker process: leaves Ctrl-C to the parent, and ends when the parent does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, once.
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

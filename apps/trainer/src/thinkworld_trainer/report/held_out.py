@@ -1,7 +1,6 @@
 """The windows to analyse: different ones, spread evenly over the sources, and decoded on demand."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -11,7 +10,7 @@ import numpy as np
 from thinkworld_episodes import Sample, Source
 from thinkworld_episodes.windows import Windows
 from thinkworld_policy import Processor, TooLongError
-from thinkworld_trainer.data import Data
+from thinkworld_trainer.data import Data, with_wrists
 
 _KEPT_BYTES = 256 * 2**20
 
@@ -33,7 +32,7 @@ class HeldOut(Sequence[Sample]):
         self.notes: list[str] = []
         self.largest = 1
         """The bytes of the largest sample's pictures."""
-        drawn = [self._draw(_with_wrists(source), count, source.name in whole) for source in data.sources]
+        drawn = [self._draw(with_wrists(source), count, source.name in whole) for source in data.sources]
         faults, room = [], _KEPT_BYTES
         for place in islice((place for turn in zip_longest(*drawn) for place in turn if place), count):
             try:
@@ -80,9 +79,3 @@ class HeldOut(Sequence[Sample]):
         rng = np.random.default_rng(crc32(source.name.encode()))
         picks = rng.choice(len(windows), min(count, len(windows)), replace=False)
         return [Place(source, *windows[pick]) for pick in picks.tolist()]
-
-
-def _with_wrists(source: Source) -> Source:
-    """Poses that training was denied are what its CoDs are measured against."""
-    withhold = tuple(target for target in source.config.withhold if target != "wrists")
-    return replace(source, config=source.config.model_copy(update={"withhold": withhold}))
