@@ -23,7 +23,7 @@ from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
 from thinkworld_policy import Observation, Policy, ThinkWorld
-from thinkworld_policy.runtime import for_inference
+from thinkworld_policy.inference.runtime import for_inference
 
 HISTORY = 16
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
 from motion_tokenizer import MotionTokenizer
 from thinkworld_episodes import Embodiment, MixtureConfig, Observation, Sample, Scale, Statistics, WristPath
 from thinkworld_policy import ModelConfig, ThinkWorld, build_model
-from thinkworld_policy.batch import Example
+from thinkworld_policy.processing.batch import Example
 
 # name: hours, Hz, views, picture size, action channels
 TABLE_4 = {

@@ -36,7 +36,7 @@ from transformers import AutoProcessor, TrainerCallback
 
 from cod_rl import Candidates, world_grpo_loss
 from thinkworld_policy import Example, ThinkWorld, collate, to_device
-from thinkworld_policy.batch import Turn
+from thinkworld_policy.processing.batch import Turn
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import StepData
 from thinkworld_trainer.loop import begin, take_step
@@ -64,22 +64,22 @@ class Unshared:
     def _seen(self, examples: list[Example]) -> Seen:
         copies = [replace(example, seed=K * example.seed + k) for example in examples for k in range(K)]
         batch = to_device(collate(copies, 32), self.policy.model.device)
-        return Seen(batch, self.policy.model.see(batch.prompts))
+        return Seen(batch, self.policy.model.encode_images(batch.prompts))
 
     def sample(self, examples: list[Example], group_size: int) -> Candidates:
-        alone = self.policy.sample(self._seen(examples), 1)
+        alone = self.policy.sample(self._encoden(examples), 1)
         return Candidates(**{name: value[:, 0].unflatten(0, (-1, K)) for name, value in vars(alone).items()})
 
     def log_probs(self, examples: list[Example], candidates: Candidates) -> torch.Tensor:
         alone = Candidates(**{name: value.flatten(0, 1)[:, None] for name, value in vars(candidates).items()})
-        return self.policy.log_probs(self._seen(examples), alone)[:, 0].unflatten(0, (-1, K))
+        return self.policy.log_probs(self._encoden(examples), alone)[:, 0].unflatten(0, (-1, K))
 
 
 @torch.no_grad()
 def disagreement(model: ThinkWorld, example: Example) -> float:
     """Between our sampler's log-probabilities and those of the stock model, which is what TRL runs."""
     batch = to_device(collate([example], 32), model.device)
-    candidates = CodPolicy(model, COD_TOKENS).sample(Seen(batch, model.see(batch.prompts)), K)
+    candidates = CodPolicy(model, COD_TOKENS).sample(Seen(batch, model.encode_images(batch.prompts)), K)
     said = candidates.tokens[0, -1]
     turn = Turn([model.processor.vocabulary.think, *said[:-1].tolist()])
     with model.autocast():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from thinkworld_episodes import SourceConfig, open_source, preset_names
-from thinkworld_episodes.profile import load_profiles
+from thinkworld_episodes.embodiments.profile import load_profiles
 
 STATE, XYZ = "observation.state", [0.1, 0.2, 0.3]
 # One rotation, a third of a turn about (1, 1, 1), in each convention. It takes x to y, y to z and z to x.

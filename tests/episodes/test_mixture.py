@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from thinkworld_episodes import Mixture, MixtureConfig, SourceConfig, open_source, open_sources, wrist_paths
 from thinkworld_episodes.media.frame_cache import FRAMES
-from thinkworld_episodes.order import Interleaving, shuffled, shuffled_in_groups
+from thinkworld_episodes.sampling.order import Interleaving, shuffled, shuffled_in_groups
 
 ALL = {"future", "wrists", "actions"}
 WHOLE = MixtureConfig(validation_fraction=0)

@@ -102,7 +102,7 @@ def test_the_panda_chain_gives_droids_recorded_poses(samples, tmp_path):
 def test_presets_fit_their_makers_models(samples, make, tmp_path, preset, urdf, width, link, root):
     from pytransform3d.urdf import UrdfTransformManager
 
-    from thinkworld_episodes.profile import load_profiles
+    from thinkworld_episodes.embodiments.profile import load_profiles
 
     state = np.linspace(0.1, 0.8, width)
     make.lerobot(tmp_path, lengths=[12], columns={"observation.state": state, "action": state})

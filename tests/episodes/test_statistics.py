@@ -13,7 +13,7 @@ from thinkworld_episodes import (
     open_sources,
     training_statistics,
 )
-from thinkworld_episodes.statistics import quantiles
+from thinkworld_episodes.sampling.statistics import quantiles
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

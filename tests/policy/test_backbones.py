@@ -19,9 +19,9 @@ from transformers.video_utils import VideoMetadata
 from thinkworld_policy import collate
 from thinkworld_policy.backbones.qwen3_vl import Qwen3VL, Qwen3VLFormat
 from thinkworld_policy.backbones.smolvlm import SmolVLM
-from thinkworld_policy.batch import collate_prompts
-from thinkworld_policy.prompt import lay_out
-from thinkworld_policy.vocabulary import Vocabulary, fit_text_tokenizer
+from thinkworld_policy.processing.batch import collate_prompts
+from thinkworld_policy.processing.prompt import lay_out
+from thinkworld_policy.processing.vocabulary import Vocabulary, fit_text_tokenizer
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -56,7 +56,7 @@ def flat_patches(pixels, side):
 def our_log_probs(backbone, prompts, turn):
     ids = torch.tensor(turn)[None, None]
     embeddings = backbone.language.embed_tokens(ids)
-    hidden, _ = backbone.extend(backbone.read(prompts), embeddings, torch.ones_like(ids, dtype=torch.bool))
+    hidden, _ = backbone.extend(backbone.prefill(prompts), embeddings, torch.ones_like(ids, dtype=torch.bool))
     return backbone.log_probs(hidden[0, 0])
 
 

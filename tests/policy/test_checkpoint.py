@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from motion_tokenizer import MotionTokenizer
 from thinkworld_policy import Policy, load_model, save_model
-from thinkworld_policy.folders import own_files
+from thinkworld_policy.checkpoint.folders import own_files
 
 
 @pytest.fixture(scope="module")

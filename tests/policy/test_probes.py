@@ -19,7 +19,7 @@ from thinkworld_policy import Policy, ThinkWorld, collate, probes, think
 from thinkworld_policy.backbones.qwen3_vl import Qwen3VL
 from thinkworld_policy.backbones.smolvlm import SmolVLM
 from thinkworld_policy.probes.cods import _shuffle, _with_donors
-from thinkworld_policy.vocabulary import Vocabulary, fit_text_tokenizer
+from thinkworld_policy.processing.vocabulary import Vocabulary, fit_text_tokenizer
 
 
 @pytest.fixture(autouse=True)
@@ -161,8 +161,8 @@ def test_an_attention_map_has_its_pictures_shape(thinker, make_sample):
 def test_generated_is_what_rl_would_sample_and_imagine(thinker, make_sample, target):
     sample = make_sample()
     example = thinker.processor.example(sample, 0)
-    chance = torch.from_numpy(np.random.default_rng([3, 1]).random((1, 1, 256), dtype=np.float32))
-    thoughts = think(thinker, thinker.read(collate([example], 32).prompts), [example.window], chance)
+    uniforms = torch.from_numpy(np.random.default_rng([3, 1]).random((1, 1, 256), dtype=np.float32))
+    thoughts = think(thinker, thinker.read(collate([example], 32).prompts), [example.window], uniforms)
     assert list(probes.write_cods(thinker, [sample], seed=3)[0].generated) == thoughts.cods[0][0]
     expected = cosine(thoughts.imagined[0, 0], target([example.future.pixels])[0]).mean()
     assert probes.similarities(thinker, [sample], seed=3).all["generated"] == pytest.approx(

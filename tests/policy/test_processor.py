@@ -9,7 +9,7 @@ from torchvision.transforms.v2.functional import adjust_hue
 
 from thinkworld_episodes import WristPath
 from thinkworld_policy import AugmentationConfig, TooLongError, motion_of
-from thinkworld_policy.augmentation import turn_hue
+from thinkworld_policy.processing.augmentation import turn_hue
 
 
 def spoken(model, ids):

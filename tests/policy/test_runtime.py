@@ -11,7 +11,7 @@ def test_actions_are_the_experts_sample_in_native_units(model, make_sample):
     sample = make_sample()
     batch = collate([model.processor.example(sample, 0)], 32)
     noise = torch.from_numpy(np.random.default_rng(7).standard_normal((1, 4, 32), dtype=np.float32))
-    context = model.read(batch.prompts)
+    context = model.prefill(batch.prompts)
     chunk = model.expert.sample(context.keys, context.values, noise, batch.action_mask)[0, :, :2].clamp(-1, 1)
     expected = chunk.numpy() * (50, 0.5) + (150, 0.5)
     np.testing.assert_allclose(
@@ -82,7 +82,7 @@ def test_an_untrained_expert_does_not_act(make_model):
 def test_cached_history_features_change_nothing_and_stay_bounded(model, make_sample, monkeypatch):
     observations = [make_sample(seed, history=0).observation for seed in range(10)]
     policy, stateless = Policy(model), Policy(model)
-    encoded, see = [], policy._actor.see
+    encoded, see = [], policy._actor.encode_images
     monkeypatch.setattr(policy._actor, "see", lambda pictures: encoded.extend(pictures) or see(pictures))
     for step, observation in enumerate(observations):
         history = tuple(earlier.images["front"] for earlier in observations[max(0, step - 4) : step])
@@ -144,7 +144,7 @@ def test_the_whole_call_traces_as_one_graph_that_never_waits_for_the_device(make
     inputs, *rest = calls[0]
 
     def call(ids):
-        return actor.act(model.backbone.embed(ids, model.backbone.see(pixels), slots), *rest)
+        return actor.act(model.backbone.embed(ids, model.backbone.encode_images(pixels), slots), *rest)
 
     def backend(graph, _):
         operations.extend(str(node.target) for node in graph.graph.nodes)

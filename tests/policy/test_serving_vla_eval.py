@@ -9,7 +9,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from thinkworld_episodes import Embodiment
-from thinkworld_episodes.history import even_history
+from thinkworld_episodes.sampling.history import even_history
 from thinkworld_policy import Policy, save_model
 from thinkworld_policy.serving import ServerConfig, cli, libero
 

@@ -5,8 +5,8 @@ import torch
 
 from thinkworld_episodes import MixtureConfig
 from thinkworld_policy import collate
-from thinkworld_policy.batch import Frame, collate_prompts
-from thinkworld_policy.history import History
+from thinkworld_policy.inference.history import History
+from thinkworld_policy.processing.batch import Frame, collate_prompts
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.machine import Machine, MachineConfig
 

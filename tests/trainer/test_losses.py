@@ -22,7 +22,7 @@ def drawn(run, name="main"):
 
 def states(model, example, ids):
     ids = torch.tensor(list(ids))[None, None]
-    context = model.read(collate([example], 6).prompts)
+    context = model.prefill(collate([example], 6).prompts)
     return model.extend(context, ids, torch.ones_like(ids, dtype=torch.bool))[0][0, 0]
 
 
@@ -114,8 +114,8 @@ def test_rl_follows_the_policy_gradient_with_kl_and_replay(prepare):
 
     rewards, scores, drifts = [], [], []
     for _, example in drawn(run):
-        chance = torch.from_numpy(np.random.default_rng(example.seed).random((1, 4, 8), dtype=np.float32))
-        thoughts = think(model, model.read(collate([example], 6).prompts), [example.window], chance)
+        uniforms = torch.from_numpy(np.random.default_rng(example.seed).random((1, 4, 8), dtype=np.float32))
+        thoughts = think(model, model.prefill(collate([example], 6).prompts), [example.window], uniforms)
         seen = [dino([frame.pixels]) for frame in (example.future, example.current)]
         similar = world_reward(thoughts.imagined, *seen)[0].double().numpy()
         rewards.append(np.where([cod is not None for cod in thoughts.cods[0]], similar, similar.min() - 0.05))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from thinkworld_episodes import open_sources
-from thinkworld_episodes.windows import in_split
+from thinkworld_episodes.sampling.windows import in_split
 from thinkworld_policy.probes import CONDITIONS, Similarities
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.features import Features

@@ -51,13 +51,13 @@ def test_merged_adapters_give_what_the_adapters_gave(prepare):
     run = prepare("post_train", "post_train.lora_rank=2")
     prompts = run.steps[0].batches["main"][0].prompts
     with torch.no_grad():
-        plain = run.model.read(prompts).values[-1]
+        plain = run.model.prefill(prompts).values[-1]
         for name, weight in run.model.named_parameters():
             if "lora_B" in name:
                 weight.normal_()
-        adapted = run.model.read(prompts).values[-1]
+        adapted = run.model.prefill(prompts).values[-1]
         run.stage.end(run.model)
-        torch.testing.assert_close(run.model.read(prompts).values[-1], adapted, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(run.model.prefill(prompts).values[-1], adapted, rtol=1e-4, atol=1e-4)
     assert (adapted - plain).abs().max() > 0.1
     assert not any("lora" in name for name in run.model.state_dict())
 

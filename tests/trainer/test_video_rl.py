@@ -8,7 +8,7 @@ import torch
 
 from thinkworld_episodes import Source, open_sources
 from thinkworld_policy import think
-from thinkworld_policy.thinking import Speech
+from thinkworld_policy.model.generation import Generation
 from thinkworld_trainer import path_error
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.dry_run import dry_run
@@ -40,18 +40,18 @@ def test_the_cod_is_learned_only_where_it_is_asked_for(prepare, stage, cod):
 def test_a_scorer_that_equals_the_model_imagines_the_same(prepare):
     run = prepare("rl")
     batch, model = run.steps[0].batches["main"][0], run.model
-    context = model.read(batch.prompts)
-    chance = torch.rand(len(batch), 6, 3, generator=torch.Generator().manual_seed(0))
-    own = think(model, context, batch.windows, chance)
+    context = model.prefill(batch.prompts)
+    uniforms = torch.rand(len(batch), 6, 3, generator=torch.Generator().manual_seed(0))
+    own = think(model, context, batch.windows, uniforms)
     assert own.mask.sum(-1).unique().numel() > 1
-    scored = think(model, context, batch.windows, chance, (model, context))
+    scored = think(model, context, batch.windows, uniforms, (model, context))
     torch.testing.assert_close(scored.imagined, own.imagined, rtol=1e-4, atol=1e-5)
 
 
 def test_the_policy_cannot_bend_a_frozen_scorer(prepare):
     run = prepare("rl", "rl.frozen_scorer=true", "rl.grpo.kl=0")
     batch = run.steps[0].batches["main"][0]
-    seen = Seen(batch, run.model.see(batch.prompts))
+    seen = Seen(batch, run.model.encode_images(batch.prompts))
 
     def imagined(scorer):
         return CodPolicy(run.model, 1, scorer).sample(seen, 2).imagined  # One token leaves every CoD empty.
@@ -77,21 +77,21 @@ def test_path_error_has_known_answers(bench, monkeypatch, said):
     data = Data(open_sources(recipe.data.sources), recipe.data.mixture)
     samples, motions = [], path_error._motions
 
-    def speak(model, context, chance):
+    def generate(model, context, uniforms):
         vocabulary, rows = model.processor.vocabulary, []
         for sample in samples:
             cod = model.processor.motion_tokenizer.encode(path_error.motion_of(sample.wrists)[None])[0]
             cod = {"truth": cod, "nothing": [], "malformed": cod, "far": [70, 15]}[said]
             end = vocabulary.think if said == "malformed" else vocabulary.end_think
             rows.append(torch.tensor([*(vocabulary.motions[i] for i in cod), end]))
-        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1)[:, None].expand(-1, chance.shape[1], -1)
-        return Speech(tokens, tokens >= 0, 0 * tokens, context)
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1)[:, None].expand(-1, uniforms.shape[1], -1)
+        return Generation(tokens, tokens >= 0, 0 * tokens, context)
 
-    def remember(model, batch, chance):
+    def remember(model, batch, uniforms):
         samples[:] = batch
-        return motions(model, batch, chance)
+        return motions(model, batch, uniforms)
 
-    monkeypatch.setattr(path_error, "speak", speak)
+    monkeypatch.setattr(path_error, "generate", generate)
     monkeypatch.setattr(path_error, "_motions", remember)
     machine = Machine(recipe.machine, torch.device("cpu"))
     errors = path_error.measure_path_error(bench.trained, bench.trained, data, recipe.rl, machine)

@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from thinkworld_policy.checkpoint import load_manifest, locate, policy_digest
-from thinkworld_policy.model import Manifest
+from thinkworld_episodes import InputError
+from thinkworld_policy.checkpoint.manifest import Manifest
+from thinkworld_policy.checkpoint.storage import load_manifest, locate, policy_digest
 from thinkworld_simulation import (
     SHIFTS,
     Benchmark,
@@ -44,7 +45,7 @@ def benchmark_checkpoint(
     image_size: int | None = None,
 ) -> Benchmark:
     if env not in _EPISODES:
-        raise ValueError(f"There is no environment {env}: use {', '.join(_EPISODES)}.")
+        raise InputError(f"There is no environment {env}: use {', '.join(_EPISODES)}.")
     chosen, episodes = _shifts(env, shifts), episodes or _EPISODES[env]
     folder = locate(checkpoint, future_head=False)
     manifest = load_manifest(folder)
@@ -52,12 +53,12 @@ def benchmark_checkpoint(
     world: World
     if env == "metaworld":
         if image_size or embodiment not in (None, "metaworld"):
-            raise ValueError(
+            raise InputError(
                 "--image-size and --embodiment are for LIBERO: Meta-World's are in the checkpoint."
             )
         embodiment, tasks = "metaworld", tasks or trained_tasks(manifest)
         if max_steps and max_steps > STEP_LIMIT:
-            raise ValueError(
+            raise InputError(
                 f"Meta-World ends an episode after {STEP_LIMIT} steps: --max-steps cannot be more."
             )
         world = stored_metaworld(manifest, checkpoint).model_copy(update=settings)
@@ -105,19 +106,19 @@ def _shifts(env: str, names: Sequence[str]) -> list[Shift]:
         # LIBERO-PRO's unshifted suites are LIBERO's, and take as long again as a shift.
         named.update(SHIFTS[env == "libero-pro" :] if name.lower() == "all" else [shift_named(name)])
     if env == "libero" and named != {"none"}:
-        raise ValueError("LIBERO has no shifts: use --env libero-pro.")
+        raise InputError("LIBERO has no shifts: use --env libero-pro.")
     return [shift for shift in SHIFTS if shift in named]
 
 
 def _libero_embodiment(manifest: Manifest, name: str | None) -> str:
     robots = manifest.acts_for
     if not robots:
-        raise ValueError(
+        raise InputError(
             "This checkpoint's expert is untrained: post-train it with `thinkworld train libero`."
         )
     fitting = [robot for robot in robots if not LiberoConfig.misfit(manifest.embodiments[robot])]
     if name is None and len(fitting) <= 1:
         return (fitting or robots)[0]
     if name not in robots:
-        raise ValueError(f"This checkpoint acts for {', '.join(robots)}: name one with --embodiment.")
+        raise InputError(f"This checkpoint acts for {', '.join(robots)}: name one with --embodiment.")
     return name

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from thinkworld_episodes import InputError
 from thinkworld_policy.command import as_command
 
 app = typer.Typer(
@@ -56,7 +57,7 @@ def inspect(
     found = inspect_source(config)
     if not found.episodes:
         cause = f" ({found.problems[0]})" if found.problems else ""
-        raise ValueError(f"{path} lists no episodes{cause}: record or download some.")
+        raise InputError(f"{path} lists no episodes{cause}: record or download some.")
     if as_json:
         print(found.model_dump_json())
     else:
@@ -89,7 +90,7 @@ def train(
     for path in data or ():
         hub_dataset(path)  # Refuses a wrong path before torch is imported.
 
-    from thinkworld_policy.folders import require_hub
+    from thinkworld_policy.checkpoint.folders import require_hub
     from thinkworld_trainer.recipe import load_recipe
 
     loaded = load_recipe(recipe, data or (), overrides or (), needs_init=not dry_run)
@@ -158,10 +159,10 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Run a checkpoint in closed loop."""
-    from thinkworld_policy.folders import locate_whole
+    from thinkworld_policy.checkpoint.folders import locate_whole
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ValueError(
+        raise InputError(
             "Every rank would run the same episodes: start eval without torchrun, and use --workers."
         )
     folder = locate_whole(checkpoint, future_head=False)

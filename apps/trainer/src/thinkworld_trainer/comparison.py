@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from thinkworld_episodes import InputError
 from thinkworld_policy.backbones import without_progress_bars
 from thinkworld_simulation.workers import follow_parent
 from thinkworld_trainer.faults import Stopped
@@ -36,7 +37,7 @@ def train_all(recipe: Recipe, out: Path) -> dict[str, Any] | None:
     if config is None:
         return train(recipe, out)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ValueError("Each variant trains in one process: leave out torchrun, or --set comparison=none.")
+        raise InputError("Each variant trains in one process: leave out torchrun, or --set comparison=none.")
     members = [
         Member(
             name,

@@ -7,7 +7,7 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from motion_tokenizer import MotionTokenizer
-from thinkworld_episodes import Mixture, MixtureConfig, Source, SourceConfig, wrist_paths
+from thinkworld_episodes import InputError, Mixture, MixtureConfig, Source, SourceConfig, wrist_paths
 from thinkworld_policy import motion_of
 from thinkworld_trainer.settings import Settings
 
@@ -40,7 +40,7 @@ class Data:
             return self
         known = [source.name for source in self.sources]
         for name in set(names) - set(known):
-            raise ValueError(
+            raise InputError(
                 f"The recipe draws from a source {name}, but has only {', '.join(known)}: name those."
             )
         return Data([source for source in self.sources if source.name in names], self.config)

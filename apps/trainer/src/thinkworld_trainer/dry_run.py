@@ -19,7 +19,7 @@ from thinkworld_episodes import (
     training_statistics,
 )
 from thinkworld_policy import Example, ThinkWorld, build_model, load_model
-from thinkworld_policy.checkpoint import load_manifest, locate
+from thinkworld_policy.checkpoint.storage import load_manifest, locate
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.loading import StepData, Steps
 from thinkworld_trainer.loop import unfreeze

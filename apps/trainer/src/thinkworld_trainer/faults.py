@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from thinkworld_episodes import InputError
 from thinkworld_trainer.machine import MachineConfig
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -49,7 +50,7 @@ def explained_shortages(out: Path, config: MachineConfig) -> Iterator[None]:
             remedy = "more GPUs or LoRA, since machine.micro_batch is already 1"
         if not config.activation_checkpointing:
             remedy = f"--set machine.activation_checkpointing=true, or with {remedy}"
-        raise ValueError(
+        raise InputError(
             f"Out of memory; what was saved before is intact. Run again with {remedy}."
         ) from error
     except OSError as error:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from future_imagination import DinoTarget, TargetConfig
-from thinkworld_policy.batch import Frame
-from thinkworld_policy.folders import require_hub
+from thinkworld_policy.checkpoint.folders import require_hub
+from thinkworld_policy.processing.batch import Frame
 from thinkworld_trainer.machine import Machine
 
 _AT_ONCE = 4

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.utils.data import DataLoader, Dataset
 
-from thinkworld_episodes import Mixture
+from thinkworld_episodes import InputError, Mixture
 from thinkworld_policy import AugmentationConfig, Batch, Example, Processor, TooLongError, collate
 from thinkworld_trainer.faults import STOP_SIGNALS
 from thinkworld_trainer.machine import Machine
@@ -89,7 +89,7 @@ class Steps(Dataset[StepData | Exception]):
             except TooLongError as error:
                 data.dropped += 1
                 cause = error
-        raise ValueError(f"{_ATTEMPTS} samples in a row were too long. {cause}")
+        raise InputError(f"{_ATTEMPTS} samples in a row were too long. {cause}")
 
 
 def _as_is(data: object) -> object:

@@ -9,6 +9,7 @@ from threading import Event
 
 import torch
 
+from thinkworld_episodes import InputError
 from thinkworld_policy import ThinkWorld
 from thinkworld_trainer.engine import Engine, OptimizerConfig, Parts
 from thinkworld_trainer.faults import Stopped
@@ -137,7 +138,7 @@ def _combine(parts: Iterable[dict]) -> dict[str, float]:
 def _require_finite(metrics: dict[str, float], stage: Stage, step: int) -> dict[str, float]:
     for name, value in metrics.items():
         if not math.isfinite(value):
-            raise ValueError(
+            raise InputError(
                 f"The {name.replace('_', ' ')} is not finite at {stage.name} step {step}; what was saved before is"
                 " intact. Look for broken data with `thinkworld inspect`, or lower the learning rate in a new --out."
             )

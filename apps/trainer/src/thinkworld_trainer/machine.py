@@ -13,7 +13,8 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import distributed
 
-from thinkworld_policy.model import ThinkWorld, has_bf16
+from thinkworld_episodes import InputError
+from thinkworld_policy.model.vla import ThinkWorld, has_bf16
 from thinkworld_trainer.settings import Settings
 
 T = TypeVar("T")
@@ -104,12 +105,12 @@ def open_machine(config: MachineConfig) -> Iterator[Machine]:
     """Joins the other ranks if `torchrun` started several."""
     os.environ.setdefault(*GROWING_SEGMENTS)
     if config.device == "cuda" and not torch.cuda.is_available():
-        raise ValueError("machine.device is cuda, but torch sees no GPU: check the driver, or set it to cpu.")
+        raise InputError("machine.device is cuda, but torch sees no GPU: check the driver, or set it to cpu.")
     device = torch.device("cpu")
     if config.device != "cpu" and torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= (count := torch.cuda.device_count()):
-            raise ValueError(
+            raise InputError(
                 f"There are more ranks than GPUs here: start torchrun with --nproc-per-node={count}."
             )
         torch.cuda.set_device(device)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from thinkworld_episodes import InputError
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.progress import progress_bar
 from thinkworld_trainer.run_folder import RunFolder
@@ -25,7 +26,7 @@ class Monitor:
 
     def __post_init__(self) -> None:
         if self.machine.config.wandb_project and not find_spec("wandb"):
-            raise ValueError("machine.wandb_project is set, but wandb is missing: run `pip install wandb`.")
+            raise InputError("machine.wandb_project is set, but wandb is missing: run `pip install wandb`.")
 
     @contextmanager
     def stage(self, name: str, start: int, steps: int) -> Iterator[Log]:

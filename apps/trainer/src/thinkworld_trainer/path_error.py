@@ -14,9 +14,9 @@ from torch import Tensor
 from motion_tokenizer import path_errors
 from thinkworld_episodes import Mixture, Sample
 from thinkworld_policy import ThinkWorld, TooLongError, collate, load_model, motion_of, to_device
-from thinkworld_policy.checkpoint import load_manifest
-from thinkworld_policy.folders import locate
-from thinkworld_policy.thinking import cods_of, speak
+from thinkworld_policy.checkpoint.folders import locate
+from thinkworld_policy.checkpoint.storage import load_manifest
+from thinkworld_policy.model.generation import cods_of, generate
 from thinkworld_trainer.data import Data, with_wrists
 from thinkworld_trainer.intervals import Measure
 from thinkworld_trainer.machine import Machine
@@ -61,8 +61,8 @@ def _errors(model: ThinkWorld, mixture: Mixture, max_tokens: int, at_once: int) 
     windows = _windows(model, mixture)
     while chunk := list(islice(windows, at_once)):
         samples = [sample for _, sample in chunk]
-        chance = torch.from_numpy(rng.random((len(samples), _CANDIDATES, max_tokens), np.float32))
-        for (episode, sample), decoded in zip(chunk, _motions(model, samples, chance), strict=True):
+        uniforms = torch.from_numpy(rng.random((len(samples), _CANDIDATES, max_tokens), np.float32))
+        for (episode, sample), decoded in zip(chunk, _motions(model, samples, uniforms), strict=True):
             assert sample.wrists is not None
             true = motion_of(sample.wrists)
             errors = path_errors(np.broadcast_to(true, decoded.shape), decoded)[0]
@@ -81,12 +81,14 @@ def _windows(model: ThinkWorld, mixture: Mixture) -> Iterator[tuple[str, Sample]
             yield f"{source.name}/{episode}", sample
 
 
-def _motions(model: ThinkWorld, samples: Sequence[Sample], chance: Tensor) -> Iterator[NDArray[np.floating]]:
+def _motions(
+    model: ThinkWorld, samples: Sequence[Sample], uniforms: Tensor
+) -> Iterator[NDArray[np.floating]]:
     """`[candidates, steps, channels]` for each sample. A malformed CoD moves nothing."""
     batch = to_device(collate([model.processor.example(s, 0, targets=()) for s in samples], 0), model.device)
     with torch.no_grad():
-        speech = speak(model, model.read(batch.prompts), chance.to(model.device))
-    for cods, (steps, channels) in zip(cods_of(model, speech, batch.windows), batch.windows, strict=True):
+        generation = generate(model, model.prefill(batch.prompts), uniforms.to(model.device))
+    for cods, (steps, channels) in zip(cods_of(model, generation, batch.windows), batch.windows, strict=True):
         decoded = np.zeros((len(cods), steps, channels))
         if formed := [cod for cod in cods if cod is not None]:
             motions = model.processor.motion_tokenizer.decode(formed, steps=steps, channels=channels)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
+from thinkworld_episodes import InputError
 from thinkworld_policy import AugmentationConfig, ModelConfig
 from thinkworld_trainer.data import DataConfig, TokenizerConfig
 from thinkworld_trainer.engine import OptimizerConfig
@@ -63,9 +64,9 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         if self.init == "":
-            raise ValueError("this recipe adapts a trained model: name it with --set init=CHECKPOINT")
+            raise InputError("this recipe adapts a trained model: name it with --set init=CHECKPOINT")
         if self.optimizer.muon and self.machine.zero_stage == 2:
-            raise ValueError(
+            raise InputError(
                 "Muon runs without ZeRO: leave out machine.zero_stage, or set optimizer.muon=false"
             )
         return self
@@ -76,12 +77,12 @@ class Recipe(Settings):
         own = self.model_dump(mode="json", exclude_unset=True, exclude={"comparison"})
         changes = {name: change for name, change in config.variants.items() if change is not None}
         if config.name in changes:
-            raise ValueError(f"comparison.name is {config.name}, and so is a variant: rename one.")
+            raise InputError(f"comparison.name is {config.name}, and so is a variant: rename one.")
         if config.against not in (None, config.name, *changes):
-            raise ValueError(f"comparison.against is {config.against}, which is no variant: name one.")
+            raise InputError(f"comparison.against is {config.against}, which is no variant: name one.")
         for name, change in changes.items():
             for key in change.keys() & {"seed", "comparison"}:
-                raise ValueError(f"The variant {name} sets {key}, which all variants share: remove it.")
+                raise InputError(f"The variant {name} sets {key}, which all variants share: remove it.")
         changes = {config.name: {}, **changes}
         return {name: _validated(f"Variant {name}", _merge(own, change)) for name, change in changes.items()}
 
@@ -96,9 +97,9 @@ def _validated(title: str, fields: dict[str, Any], by_user: bool = True) -> Reci
     try:
         recipe = Recipe.model_validate(fields)
     except ValidationError as error:
-        raise ValueError(f"{title}: {'; '.join(map(_explain, error.errors()))}.") from error
+        raise InputError(f"{title}: {'; '.join(map(_explain, error.errors()))}.") from error
     if by_user and "history_frames" in recipe.data.mixture.model_fields_set:
-        raise ValueError(f"{title}: the model decides the history: set model.prompt.history_frames instead.")
+        raise InputError(f"{title}: the model decides the history: set model.prompt.history_frames instead.")
     return recipe
 
 
@@ -126,7 +127,7 @@ def load_recipe(
     if recipe.comparison:
         recipe.variants()
     for key, reason in _ignored(recipe, [*layers, _Layer(reduce(_merge, changes, {}), by_user=True)]):
-        raise ValueError(f"Recipe {name}: {key} has no effect, because {reason}: change one of the two.")
+        raise InputError(f"Recipe {name}: {key} has no effect, because {reason}: change one of the two.")
     return recipe
 
 
@@ -180,13 +181,13 @@ def _read(name: str, beside: Path, depth: int) -> list[_Layer]:
             f"There is no recipe {name}: give a TOML file or one of {', '.join(shipped)}."
         )
     if depth > _MAX_DEPTH:
-        raise ValueError(f"{path} extends itself, or over {_MAX_DEPTH} other recipes: break the chain.")
+        raise InputError(f"{path} extends itself, or over {_MAX_DEPTH} other recipes: break the chain.")
     if path.stat().st_size > _MAX_BYTES:
-        raise ValueError(f"{path} is over {_MAX_BYTES:,} bytes, which no recipe needs: check the path.")
+        raise InputError(f"{path} is over {_MAX_BYTES:,} bytes, which no recipe needs: check the path.")
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid UTF-8 TOML ({error}): correct it.") from error
+        raise InputError(f"{path} is not valid UTF-8 TOML ({error}): correct it.") from error
     base = fields.pop("extends", None)
     below = [] if base is None else _read(str(base), path.parent, depth + 1)
     return [*below, _Layer(fields, by_user=name not in shipped)]
@@ -204,7 +205,7 @@ def _merge(base: Any, change: Any, depth: int = 0) -> Any:
 def _parse_override(override: str) -> dict[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not key.strip() or key.count(".") > _MAX_DEPTH:
-        raise ValueError(f"--set {override} is not KEY=VALUE: write, for example, --set vlm_sft.steps=100.")
+        raise InputError(f"--set {override} is not KEY=VALUE: write, for example, --set vlm_sft.steps=100.")
     try:
         value: Any = tomllib.loads(f"value = {text}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):

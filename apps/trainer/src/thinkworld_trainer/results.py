@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thinkworld_policy.checkpoint import load_manifest
+from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_trainer.benchmark import benchmark_checkpoint
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.features import Features

@@ -11,6 +11,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from thinkworld_episodes import InputError
+
 VERSION = 1
 
 
@@ -59,9 +61,9 @@ class RunFolder:
         try:
             fields = json.loads(path.read_bytes())
         except ValueError as error:
-            raise ValueError(f"{path} is damaged ({error}): restore it, or use another --out.") from error
+            raise InputError(f"{path} is damaged ({error}): restore it, or use another --out.") from error
         if not isinstance(fields, dict) or fields.get("version") != VERSION:
-            raise ValueError(
+            raise InputError(
                 f"{path} is not of format version {VERSION}: upgrade ThinkWorld, or use another --out."
             )
         return fields
@@ -75,7 +77,7 @@ class RunFolder:
         try:
             return [json.loads(line) for line in lines]
         except ValueError as error:
-            raise ValueError(f"{self.metrics} is damaged ({error}): delete the broken line.") from error
+            raise InputError(f"{self.metrics} is damaged ({error}): delete the broken line.") from error
 
     def write_metrics(self, lines: list[dict[str, Any]]) -> None:
         write_whole(self.metrics, "".join(json.dumps(line) + "\n" for line in lines).encode())
@@ -102,7 +104,7 @@ class RunFolder:
         elif changes := _differences(
             {**before, **defaults()}, {"version": VERSION, **json.loads(json.dumps(fields))}
         ):
-            raise ValueError(
+            raise InputError(
                 f"{self.path} holds a run with a different {name} ({'; '.join(changes[:3])}):"
                 " use another --out, or delete that folder to start again."
             )
@@ -115,7 +117,7 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             names = {path.name for path in self.path.iterdir()}
             if "recipe.json" not in names and names & _WRITTEN:
-                raise ValueError(
+                raise InputError(
                     f"{self.path} is not a run, yet holds {min(names & _WRITTEN)}: use another --out."
                 )
             TemporaryFile(dir=self.path).close()  # An old lock opens even in a read-only folder.

@@ -8,9 +8,9 @@ from zlib import crc32
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, model_validator
 
-from thinkworld_episodes import SourceConfig
+from thinkworld_episodes import InputError, SourceConfig
 from thinkworld_policy import Policy
-from thinkworld_policy.model import Manifest
+from thinkworld_policy.checkpoint.manifest import Manifest
 from thinkworld_simulation import (
     DEMO_TASKS,
     INSTRUCTIONS,
@@ -58,7 +58,7 @@ class SimulationConfig(Settings):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         if "demonstrations" in self.recordings:
-            raise ValueError("the name demonstrations is taken: give that recording another")
+            raise InputError("the name demonstrations is taken: give that recording another")
         if self.tasks is not None:
             self.world.check_tasks(self.tasks)
         return self
@@ -117,7 +117,7 @@ def trained_tasks(manifest: Manifest) -> Sequence[str]:
 
 def stored_metaworld(manifest: Manifest, checkpoint: str | Path) -> MetaWorldConfig:
     if "metaworld" not in manifest.acts_for:
-        raise ValueError(
+        raise InputError(
             f"{checkpoint} was not trained on Meta-World: train one that is with `thinkworld demo`."
         )
     return MetaWorldConfig.model_validate(manifest.environments.get("metaworld", {}))

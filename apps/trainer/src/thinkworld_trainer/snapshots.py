@@ -10,7 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from thinkworld_policy.folders import publish
+from thinkworld_episodes import InputError
+from thinkworld_policy.checkpoint.folders import publish
 from thinkworld_trainer.engine import Engine
 from thinkworld_trainer.machine import Machine
 
@@ -68,7 +69,7 @@ class Snapshots:
                 weights = stack.enter_context(safe_open(folder / _WEIGHTS, "pt"))
                 header = weights.metadata() or {}
                 if header.get("version") != _VERSION:
-                    raise ValueError(
+                    raise InputError(
                         f"{folder} is not of format version {_VERSION}: resume with the ThinkWorld that wrote it."
                     )
                 for place, weight in enumerate(engine.parameters):
@@ -84,7 +85,7 @@ class Snapshots:
 
                 engine.restore(read, step)
         except (OSError, SafetensorError) as error:
-            raise ValueError(
+            raise InputError(
                 f"{folder} is damaged ({error}): restore it, or delete it to begin this stage again."
             ) from error
 

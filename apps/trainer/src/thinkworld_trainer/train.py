@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from thinkworld_episodes import open_sources, training_statistics
+from thinkworld_episodes import InputError, open_sources, training_statistics
 from thinkworld_policy import ThinkWorld, build_model, load_model, save_model
-from thinkworld_policy.checkpoint import load_manifest
-from thinkworld_policy.folders import locate, locate_whole
+from thinkworld_policy.checkpoint.folders import locate, locate_whole
+from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.faults import Stopped, explained_shortages, stop_requests
 from thinkworld_trainer.features import Features
@@ -76,7 +76,7 @@ def prepare(recipe: Recipe, run: RunFolder, donors: Donors) -> None:
 
 def _require_data(recipe: Recipe) -> None:
     if not recipe.data.sources and recipe.simulation is None:
-        raise ValueError("The recipe names no data: pass --data PATH, or list [[data.sources]] in it.")
+        raise InputError("The recipe names no data: pass --data PATH, or list [[data.sources]] in it.")
 
 
 def open_data(
@@ -117,14 +117,14 @@ def plan(recipe: Recipe, data: Data, machine: Machine) -> list[Stage]:
         elif isinstance(stage, Rl) and not thinks:
             console.print("Skipping rl: without wrist poses in VLM SFT the model writes no CoD to reinforce.")
         elif stage.config.batch < machine.ranks:
-            raise ValueError(
+            raise InputError(
                 f"{stage.name}.batch is {stage.config.batch}, too few for {machine.ranks} ranks: change either."
             )
         else:
             thinks |= isinstance(stage, VlmSft) and stage.teaches_cod
             stages.append(stage)
     if not stages:
-        raise ValueError("There is nothing to train: give a stage some steps, and data that it can use.")
+        raise InputError("There is nothing to train: give a stage some steps, and data that it can use.")
     return stages
 
 

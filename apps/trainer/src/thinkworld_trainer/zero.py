@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinkworld_episodes import InputError
 from thinkworld_trainer.engine import Engine, OptimizerConfig, Parts, Pieces
 from thinkworld_trainer.machine import Machine
 
@@ -22,7 +23,7 @@ def uses_zero(config: OptimizerConfig, machine: Machine) -> bool:
     if machine.ranks == 1 or config.muon:
         return False
     if not find_spec("deepspeed"):
-        raise ValueError(
+        raise InputError(
             "Training on several ranks needs DeepSpeed: run `uv sync --all-packages --extra distributed`,"
             " or `pip install deepspeed`."
         )

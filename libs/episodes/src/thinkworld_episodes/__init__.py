@@ -1,22 +1,24 @@
 """Reads robot and human recordings in place, as training windows."""
 
-from .config import TARGETS, MixtureConfig, SourceConfig
-from .history import history_indices
-from .inspection import Inspection, inspect_source
-from .mixture import Mixture, wrist_paths
-from .opening import open_source, open_sources
-from .profile import preset_names
-from .scale import Scale, Statistics
-from .sheet import contact_sheet
-from .source import Source
-from .statistics import training_statistics
-from .types import Embodiment, Image, Observation, Sample, WristPath
-from .writer import LeRobotWriter
+from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
+from thinkworld_episodes.embodiments.profile import preset_names
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.inspection import Inspection, inspect_source
+from thinkworld_episodes.opening import open_source, open_sources
+from thinkworld_episodes.sampling.history import history_indices
+from thinkworld_episodes.sampling.mixture import Mixture, wrist_paths
+from thinkworld_episodes.sampling.scale import Scale, Statistics
+from thinkworld_episodes.sampling.statistics import training_statistics
+from thinkworld_episodes.sheet import contact_sheet
+from thinkworld_episodes.source import Source
+from thinkworld_episodes.types import Embodiment, Image, Observation, Sample, WristPath
+from thinkworld_episodes.writer import LeRobotWriter
 
 __all__ = [
     "TARGETS",
     "Embodiment",
     "Image",
+    "InputError",
     "Inspection",
     "LeRobotWriter",
     "Mixture",

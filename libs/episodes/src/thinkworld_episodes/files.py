@@ -9,6 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from thinkworld_episodes.errors import InputError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -56,16 +58,16 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
 
 
 def parse_json(text: str, where: object) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{where} is not valid JSON: {error}.") from None
+        raise InputError(f"{where} is not valid JSON: {error}.") from None
     except RecursionError:
-        raise ValueError(f"{where} is nested too deeply to be a dataset's JSON.") from None
+        raise InputError(f"{where} is nested too deeply to be a dataset's JSON.") from None
 
 
 def json_records(path: Path) -> Iterator[tuple[str, Any]]:
@@ -92,7 +94,7 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
                     except ValueError as error:
                         yield f"line {number}", error
     except UnicodeDecodeError:
-        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
 
 
 def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

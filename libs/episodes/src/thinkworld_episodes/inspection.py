@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from .config import TARGETS, SourceConfig
-from .hub import TooLargeToFetch
-from .opening import SourceLike, as_config, open_unchecked, refusal, survey
-from .source import Source
-from .types import Embodiment
+from thinkworld_episodes.config import TARGETS, SourceConfig
+from thinkworld_episodes.hub import TooLargeToFetch
+from thinkworld_episodes.opening import SourceLike, as_config, open_unchecked, refusal, survey
+from thinkworld_episodes.source import Source
+from thinkworld_episodes.types import Embodiment
 
 # Bytes. A look at a hub dataset should not start a download of hours.
 DOWNLOAD_LIMIT = 2e9

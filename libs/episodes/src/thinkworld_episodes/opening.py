@@ -7,15 +7,16 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .channels import distinct
-from .config import SourceConfig
-from .hub import hub_dataset, local_path
-from .readers.contract import Contents
-from .source import Source
-from .types import Embodiment
+from thinkworld_episodes.config import SourceConfig
+from thinkworld_episodes.embodiments.channels import distinct
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.hub import hub_dataset, local_path
+from thinkworld_episodes.readers.contract import Contents
+from thinkworld_episodes.source import Source
+from thinkworld_episodes.types import Embodiment
 
 if TYPE_CHECKING:
-    from .readers.detection import Survey
+    from thinkworld_episodes.readers.detection import Survey
 
 SourceLike = SourceConfig | str | Path
 
@@ -25,7 +26,7 @@ def as_config(source: SourceLike) -> SourceConfig:
 
 
 def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
-    from .readers.detection import Survey
+    from thinkworld_episodes.readers.detection import Survey
 
     if not all(find_spec(module) for module in ("av", "pyarrow", "h5py", "scipy", "filelock")):
         raise ModuleNotFoundError("Reading datasets needs the codecs: install thinkworld-episodes[readers].")
@@ -34,14 +35,14 @@ def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
 
 def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Contents]:
     """Opens a source that may have nothing usable."""
-    from .indexing import open_index
-    from .matching import choose_layout
+    from thinkworld_episodes.embodiments.matching import choose_layout
+    from thinkworld_episodes.indexing.scanning import open_index
 
     reader = found.reader(config)
     contents = reader.contents
     for key, only in {"media": "questions", "recorded_by": "egoverse"}.items():
         if getattr(config, key) and contents.format != only:
-            raise ValueError(
+            raise InputError(
                 f"`{key}` is for {only} sources, and {config.path} is {contents.format}: remove it."
             )
     layout, match = choose_layout(config, contents)
@@ -76,7 +77,7 @@ def refusal(source: Source) -> str:
 
 def _usable(source: Source) -> Source:
     if not source.targets:
-        raise ValueError(
+        raise InputError(
             f"{source.config.path} has nothing to train on: {refusal(source)}. Mend that, or leave it out."
         )
     return source
@@ -117,7 +118,7 @@ def _members(config: SourceConfig) -> list[Source]:
         except ValueError as error:
             refused.append(f"skipped from its collection: {error}")
     if not members:
-        raise ValueError(f"{config.path} has nothing to train on; {refused[-1]}")
+        raise InputError(f"{config.path} has nothing to train on; {refused[-1]}")
     members[0] = replace(members[0], notes=(*members[0].notes, *refused))
     if config.weight is None:
         return members

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .config import MixtureConfig
-from .opening import SourceLike, open_sources
-from .source import Source
-from .types import Image, Sample, WristPath
-from .windows import Windows
+from thinkworld_episodes.config import MixtureConfig
+from thinkworld_episodes.opening import SourceLike, open_sources
+from thinkworld_episodes.sampling.windows import Windows
+from thinkworld_episodes.source import Source
+from thinkworld_episodes.types import Image, Sample, WristPath
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .config import TARGETS, MixtureConfig, SourceConfig
-from .history import even_history, history_indices
-from .index import FLAGS, Index, Record
-from .media.clips import read_clip, video_times
-from .media.frame_cache import FRAMES
-from .types import Embodiment, Image, Observation, Sample, WristPath
+from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
+from thinkworld_episodes.indexing.index import FLAGS, Index, Record
+from thinkworld_episodes.media.clips import read_clip, video_times
+from thinkworld_episodes.media.frame_cache import FRAMES
+from thinkworld_episodes.sampling.history import even_history, history_indices
+from thinkworld_episodes.types import Embodiment, Image, Observation, Sample, WristPath
 
 DEFAULTS = MixtureConfig()
 Times = NDArray[np.float64] | None

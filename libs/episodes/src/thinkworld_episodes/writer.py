@@ -10,6 +10,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from thinkworld_episodes.errors import InputError
+
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FILES_PER_CHUNK = 1000
@@ -45,7 +47,7 @@ class LeRobotWriter:
         if self.folder.exists() and any(self.folder.iterdir()):
             raise FileExistsError(f"{self.folder} is not empty: record into a new folder.")
         if not fps > 0 or not cameras:
-            raise ValueError("A dataset needs a positive fps and at least one camera.")
+            raise InputError("A dataset needs a positive fps and at least one camera.")
         self._fps, self._robot_type, self._file_mb = fps, robot_type, file_mb
         self._cameras = {camera: f"observation.images.{camera}" for camera in cameras}
         self._names = {"observation.state": list(state_names), "action": list(action_names)}
@@ -139,24 +141,24 @@ class LeRobotWriter:
     def _checked_numbers(self, given: Mapping[str, ArrayLike | None]) -> dict[str, NDArray[np.float32]]:
         numbers = {key: np.array(value, np.float32) for key, value in given.items() if value is not None}
         if numbers.keys() != self._names.keys():
-            raise ValueError("Give `pose` for every episode if the writer has `pose_names`, else for none.")
+            raise InputError("Give `pose` for every episode if the writer has `pose_names`, else for none.")
         length = len(np.atleast_1d(numbers["action"]))
         for key, values in numbers.items():
             if length == 0 or values.shape != (length, len(self._names[key])):
                 expected = f"[{length or 'one or more steps'}, {len(self._names[key])}]"
-                raise ValueError(f"{key} has shape {list(values.shape)}; it must be {expected}.")
+                raise InputError(f"{key} has shape {list(values.shape)}; it must be {expected}.")
             if not np.isfinite(values).all():
-                raise ValueError(f"{key} holds NaN or infinity; leave this episode out.")
+                raise InputError(f"{key} holds NaN or infinity; leave this episode out.")
         return numbers
 
     def _checked_pictures(self, images: Mapping[str, ArrayLike], length: int) -> dict[str, NDArray[np.uint8]]:
         if set(images) != set(self._cameras):
-            raise ValueError(f"The episode has cameras {list(images)}; give {list(self._cameras)}.")
+            raise InputError(f"The episode has cameras {list(images)}; give {list(self._cameras)}.")
         pictures = {key: np.asarray(images[camera]) for camera, key in self._cameras.items()}
         for key, frames in pictures.items():
             expected = (length, *self._shapes.get(key, (*frames.shape[1:3], 3)))
             if frames.dtype != np.uint8 or frames.shape != expected:
-                raise ValueError(
+                raise InputError(
                     f"{key} is {frames.dtype} {list(frames.shape)}; it must be uint8 {list(expected)}."
                 )
         self._shapes = {key: frames.shape[1:] for key, frames in pictures.items()}

@@ -1,5 +1,6 @@
 """Future queries, a decoder and a frozen DINO target: imagine the next second in feature space."""
 
+from future_imagination.cache import CachedTarget
 from future_imagination.head import FutureHead, ImaginationConfig
 from future_imagination.loss import LossConfig, future_loss
 from future_imagination.metrics import FeatureMetrics, feature_metrics
@@ -7,6 +8,7 @@ from future_imagination.pca import pca_colors
 from future_imagination.target import DinoTarget, TargetConfig, TargetShape
 
 __all__ = [
+    "CachedTarget",
     "DinoTarget",
     "FeatureMetrics",
     "FutureHead",

@@ -8,37 +8,38 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from thinkworld_episodes import Observation as Observation
-    from thinkworld_policy.augmentation import AugmentationConfig as AugmentationConfig
     from thinkworld_policy.backbones.scratch import ScratchConfig as ScratchConfig
-    from thinkworld_policy.batch import Batch as Batch
-    from thinkworld_policy.batch import Example as Example
-    from thinkworld_policy.batch import collate as collate
-    from thinkworld_policy.batch import to_device as to_device
-    from thinkworld_policy.build import ModelConfig as ModelConfig
-    from thinkworld_policy.build import build_model as build_model
-    from thinkworld_policy.checkpoint import load_model as load_model
-    from thinkworld_policy.checkpoint import save_model as save_model
-    from thinkworld_policy.model import Manifest as Manifest
-    from thinkworld_policy.model import ThinkWorld as ThinkWorld
-    from thinkworld_policy.processor import Processor as Processor
-    from thinkworld_policy.processor import PromptConfig as PromptConfig
-    from thinkworld_policy.processor import TooLongError as TooLongError
-    from thinkworld_policy.processor import motion_of as motion_of
-    from thinkworld_policy.runtime import Policy as Policy
-    from thinkworld_policy.thinking import Thoughts as Thoughts
-    from thinkworld_policy.thinking import score as score
-    from thinkworld_policy.thinking import think as think
+    from thinkworld_policy.checkpoint.manifest import Manifest as Manifest
+    from thinkworld_policy.checkpoint.storage import load_model as load_model
+    from thinkworld_policy.checkpoint.storage import save_model as save_model
+    from thinkworld_policy.inference.runtime import Policy as Policy
+    from thinkworld_policy.model.build import ModelConfig as ModelConfig
+    from thinkworld_policy.model.build import build_model as build_model
+    from thinkworld_policy.model.generation import Thoughts as Thoughts
+    from thinkworld_policy.model.generation import score as score
+    from thinkworld_policy.model.generation import think as think
+    from thinkworld_policy.model.vla import ThinkWorld as ThinkWorld
+    from thinkworld_policy.processing.augmentation import AugmentationConfig as AugmentationConfig
+    from thinkworld_policy.processing.batch import Batch as Batch
+    from thinkworld_policy.processing.batch import Example as Example
+    from thinkworld_policy.processing.batch import collate as collate
+    from thinkworld_policy.processing.batch import to_device as to_device
+    from thinkworld_policy.processing.processor import Processor as Processor
+    from thinkworld_policy.processing.processor import PromptConfig as PromptConfig
+    from thinkworld_policy.processing.processor import TooLongError as TooLongError
+    from thinkworld_policy.processing.processor import motion_of as motion_of
 
 _NAMES = {
-    "augmentation": ("AugmentationConfig",),
+    "processing.augmentation": ("AugmentationConfig",),
     "backbones.scratch": ("ScratchConfig",),
-    "batch": ("Batch", "Example", "collate", "to_device"),
-    "build": ("ModelConfig", "build_model"),
-    "checkpoint": ("load_model", "save_model"),
-    "model": ("Manifest", "ThinkWorld"),
-    "processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),
-    "runtime": ("Policy",),
-    "thinking": ("Thoughts", "score", "think"),
+    "processing.batch": ("Batch", "Example", "collate", "to_device"),
+    "model.build": ("ModelConfig", "build_model"),
+    "checkpoint.manifest": ("Manifest",),
+    "checkpoint.storage": ("load_model", "save_model"),
+    "model.vla": ("ThinkWorld",),
+    "processing.processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),
+    "inference.runtime": ("Policy",),
+    "model.generation": ("Thoughts", "score", "think"),
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
 _MODULES["Observation"] = "thinkworld_episodes"

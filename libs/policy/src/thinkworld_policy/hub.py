@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
 
-from thinkworld_policy.folders import HUB_ID, MANIFEST, first_line, is_own, locate_whole, own_files
+from thinkworld_episodes import InputError
+from thinkworld_policy.checkpoint.folders import HUB_ID, MANIFEST, first_line, is_own, locate_whole, own_files
 
 if TYPE_CHECKING:
-    from thinkworld_policy.model import Manifest
+    from thinkworld_policy.checkpoint.manifest import Manifest
 
 _CARD = "README.md"
 
@@ -20,9 +21,9 @@ def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> s
     The card is the checkpoint's own `README.md` if it has one, and otherwise `model_card`.
     """
     if not HUB_ID.fullmatch(repo_id):
-        raise ValueError(f"{repo_id!r} is not a hub id: write it as owner/name.")
+        raise InputError(f"{repo_id!r} is not a hub id: write it as owner/name.")
     folder = locate_whole(Path(checkpoint).expanduser().absolute())
-    from thinkworld_policy.checkpoint import load_model  # Slow to import.
+    from thinkworld_policy.checkpoint.storage import load_model  # Slow to import.
 
     # Whatever else lies in the folder, such as notes or credentials, stays on this machine.
     manifest, files = load_model(folder, weights=False).manifest, own_files(folder)
@@ -42,9 +43,9 @@ def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> s
     # `create_repo` leaves an existing repository's visibility as it is.
     if bool(info.private) != private:
         now, remedy = ("private", "leave out --public") if info.private else ("public", "add --public")
-        raise ValueError(f"{repo_id} exists and is {now}: {remedy}, or change that in its settings.")
+        raise InputError(f"{repo_id} exists and is {now}: {remedy}, or change that in its settings.")
     if MANIFEST not in there and there - {".gitattributes", _CARD}:
-        raise ValueError(
+        raise InputError(
             f"{repo_id} holds something other than a ThinkWorld checkpoint: choose another name."
         )
     changes: list[CommitOperationAdd | CommitOperationDelete] = [CommitOperationAdd(_CARD, card)]

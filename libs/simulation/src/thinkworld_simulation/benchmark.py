@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import World
 from thinkworld_simulation.evaluation import Policy, check_run, roll_out
 from thinkworld_simulation.journal import open_journal
@@ -37,9 +38,9 @@ def run_benchmark(
     """
     check_run(make_policy, world, tasks, episodes, seed, workers, videos)
     if videos and out is None:
-        raise ValueError("videos need a folder to be saved in; give one with --out")
+        raise InputError("videos need a folder to be saved in; give one with --out")
     if not shifts or len(set(shifts)) < len(shifts):
-        raise ValueError(f"the shifts are {list(shifts)}; name at least one, and each once")
+        raise InputError(f"the shifts are {list(shifts)}; name at least one, and each once")
     worlds = {shift: world.shifted(shift) for shift in shifts}
     left_out = {
         shift: reasons
@@ -48,9 +49,9 @@ def run_benchmark(
     }
     pairs = [(shift, task) for shift in shifts for task in tasks if task not in left_out.get(shift, ())]
     if not pairs:
-        raise ValueError(f"no task can run under the {shifts[0]} shift: {left_out[shifts[0]][tasks[0]]}")
+        raise InputError(f"no task can run under the {shifts[0]} shift: {left_out[shifts[0]][tasks[0]]}")
     if "none" in left_out:
-        raise ValueError(" cannot run: ".join(next(iter(left_out["none"].items()))))
+        raise InputError(" cannot run: ".join(next(iter(left_out["none"].items()))))
     for shift, task in pairs:
         worlds[shift].check_episodes(task, episodes)
     jobs = [(shift, task, episode) for shift, task in pairs for episode in range(episodes)]

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkworld_episodes import InputError
 from thinkworld_episodes.types import Image
 from thinkworld_simulation.shifts import Shift
 
@@ -87,7 +88,7 @@ class Stream(IntEnum):
 def check_seed(seed: int) -> None:
     # SeedSequence pads seeds to 128 bits, so below that a seed cannot spill into the stream's key.
     if not 0 <= seed < 2**128:
-        raise ValueError(f"seed is {seed}; use an integer from 0 to 2**128 - 1")
+        raise InputError(f"seed is {seed}; use an integer from 0 to 2**128 - 1")
 
 
 def generator(stream: Stream, seed: int, task: str, episode: int, attempt: int = 0) -> np.random.Generator:

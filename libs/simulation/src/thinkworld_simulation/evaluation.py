@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from thinkworld_episodes import InputError
 from thinkworld_episodes.types import Observation
 from thinkworld_simulation.environment import Environment, Stream, World, check_seed, generator
 from thinkworld_simulation.scores import Evaluation, Rollout, Score
@@ -43,12 +44,12 @@ class _Evaluator:
         """The first half of the policy's chunk."""
         chunk = np.array(self._policy.infer(observation), dtype=np.float64)
         if chunk.ndim != 2 or len(chunk) == 0 or chunk.shape[1] != len(names):
-            raise ValueError(
+            raise InputError(
                 f"the policy returned actions of shape {chunk.shape}; this simulator takes "
                 f"[steps, {len(names)}] ({', '.join(names)}), so use a policy trained for it"
             )
         if not np.isfinite(chunk).all():
-            raise ValueError("the policy returned NaN or infinite actions; check whether training diverged")
+            raise InputError("the policy returned NaN or infinite actions; check whether training diverged")
         return chunk[: max(1, len(chunk) // 2)]
 
     def run(self, shift: Shift, task: str, episode: int) -> Rollout:
@@ -109,7 +110,7 @@ def check_run(
         try:
             pickle.dumps(make_policy)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise ValueError(
+            raise InputError(
                 "make_policy cannot be sent to workers; pass a top-level function, or a partial of one"
             ) from error
 
@@ -134,7 +135,7 @@ def evaluate(
     check_run(make_policy, world, tasks, episodes, seed, workers, videos)
     for task in tasks:
         if why := world.why_not(task):
-            raise ValueError(f"{task} cannot run under the {world.shift} shift: {why}")
+            raise InputError(f"{task} cannot run under the {world.shift} shift: {why}")
         world.check_episodes(task, episodes)
     mujoco_version = world.mujoco_version()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.scores import Rollout
 from thinkworld_simulation.video import encode_mp4
 
@@ -31,7 +32,7 @@ class Journal:
         try:
             rollouts = [_rollout(json.loads(line)) for line in whole.splitlines()]
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
+            raise InputError(
                 f"{path} is damaged; delete the broken line, and its episode runs again"
             ) from error
         os.truncate(path, len(whole))
@@ -58,7 +59,7 @@ def open_journal(folder: Path, settings: Mapping[str, Any]) -> Iterator[Journal]
     folder.mkdir(parents=True, exist_ok=True)
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
     if names and _SETTINGS not in names:
-        raise ValueError(f"{folder} is not an evaluation, yet holds {min(names)}; use a new or empty folder")
+        raise InputError(f"{folder} is not an evaluation, yet holds {min(names)}; use a new or empty folder")
     try:
         held = FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout:
@@ -77,11 +78,11 @@ def _check_same(folder: Path, now: dict[str, Any]) -> None:
     try:
         before = json.loads(path.read_bytes())
     except ValueError as error:
-        raise ValueError(f"{path} is damaged; restore it, or use another folder") from error
+        raise InputError(f"{path} is damaged; restore it, or use another folder") from error
     if not isinstance(before, dict) or before.get("version") != _VERSION:
-        raise ValueError(f"{path} is not of format version {_VERSION}; upgrade, or use another folder")
+        raise InputError(f"{path} is not of format version {_VERSION}; upgrade, or use another folder")
     if change := next(_changes(before, now, ""), None):
-        raise ValueError(
+        raise InputError(
             f"{folder} holds a different evaluation ({change}); use another folder, or delete it to start again"
         )
 

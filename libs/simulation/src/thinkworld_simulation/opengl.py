@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from thinkworld_episodes import InputError
+
 _PACKAGES = {
     "egl": "`apt install libegl1 libegl-mesa0 libgl1-mesa-dri` (Fedora: `dnf install mesa-libEGL`)",
     "osmesa": "`apt install libosmesa6`",
@@ -72,7 +74,7 @@ def load_mujoco() -> None:
     try:
         importlib.import_module("mujoco")
     except RuntimeError as error:
-        raise ValueError(f"MuJoCo cannot use MUJOCO_GL={backend} ({error}); unset it") from error
+        raise InputError(f"MuJoCo cannot use MUJOCO_GL={backend} ({error}); unset it") from error
 
 
 def open_context(size: int) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.shifts import Shift
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -18,7 +19,7 @@ _Z = NormalDist().inv_cdf(0.975)
 def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
     """Wilson's 95% interval for a success rate."""
     if episodes < 1 or not 0 <= successes <= episodes:
-        raise ValueError(f"{successes} successes in {episodes} episodes; give 0 to n successes in n >= 1")
+        raise InputError(f"{successes} successes in {episodes} episodes; give 0 to n successes in n >= 1")
     centre = successes + _Z**2 / 2
     radius = _Z * math.sqrt(successes * (episodes - successes) / episodes + _Z**2 / 4)
     low, high = (centre - radius) / (episodes + _Z**2), (centre + radius) / (episodes + _Z**2)

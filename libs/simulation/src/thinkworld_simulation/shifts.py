@@ -2,6 +2,8 @@
 
 from typing import Literal, get_args
 
+from thinkworld_episodes import InputError
+
 Shift = Literal["none", "object", "position", "semantic", "task", "environment"]
 SHIFTS: tuple[Shift, ...] = get_args(Shift)
 
@@ -19,4 +21,4 @@ def shift_named(name: str) -> Shift:
     for shift in SHIFTS:
         if name.lower() in (shift, SUFFIXES.get(shift)):
             return shift
-    raise ValueError(f"there is no shift {name!r}; use {', '.join(SHIFTS)} or all")
+    raise InputError(f"there is no shift {name!r}; use {', '.join(SHIFTS)} or all")

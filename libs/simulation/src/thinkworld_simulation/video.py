@@ -7,11 +7,13 @@ import av
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkworld_episodes import InputError
+
 
 def encode_mp4(frames: NDArray[np.uint8], fps: int = 20) -> bytes:
     """`[frames, height, width, 3]` RGB pictures as H.264 in MP4."""
     if frames.ndim != 4 or frames.shape[-1] != 3 or frames.dtype != np.uint8 or frames.size == 0:
-        raise ValueError(f"frames are {frames.dtype} {frames.shape}; give uint8 [frames, height, width, 3]")
+        raise InputError(f"frames are {frames.dtype} {frames.shape}; give uint8 [frames, height, width, 3]")
     # Browsers play only 4:2:0 colour, which needs even sides.
     frames = np.pad(frames, ((0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)), "edge")
     with tempfile.TemporaryDirectory() as folder:

@@ -12,6 +12,7 @@ from contextlib import closing
 from itertools import starmap
 from typing import Any, Generic, Protocol, TypeVar
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import Environment
 
 Result = TypeVar("Result", covariant=True)
@@ -104,4 +105,4 @@ def run_episodes(
 
 def check_count(name: str, value: int, least: int) -> None:
     if value < least:
-        raise ValueError(f"{name} is {value}; it must be at least {least}")
+        raise InputError(f"{name} is {value}; it must be at least {least}")

@@ -3,8 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from thinkworld_episodes import InputError
 from thinkworld_policy import Policy, ThinkWorld
-from thinkworld_policy.checkpoint import load_manifest
+from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_policy.probes import ImaginingPolicy
 from thinkworld_simulation import evaluate
 from thinkworld_trainer.features import Features
@@ -17,7 +18,7 @@ def rollouts(actor: Path, model: ThinkWorld, features: Features) -> dict[str, An
     """One unseen scene of each of the first and last tasks that the policy learnt."""
     manifest = load_manifest(actor)
     if "metaworld" not in manifest.acts_for:
-        raise ValueError(
+        raise InputError(
             "The checkpoint does not act in Meta-World. For another world or a robot, use ImaginingPolicy."
         )
     known, world = trained_tasks(manifest), stored_metaworld(manifest, actor)
@@ -46,5 +47,5 @@ def rollouts(actor: Path, model: ThinkWorld, features: Features) -> dict[str, An
         success = scores.tasks[task].success == 1
         shown.append(Rollout(task=task, instruction=seen.instruction, success=success, moments=moments))
     if not shown:
-        raise ValueError("The rollouts ended within one horizon.")
+        raise InputError("The rollouts ended within one horizon.")
     return {"rollouts": shown}

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 
+from thinkworld_episodes import InputError
 from thinkworld_trainer.report.page import TITLE, render, render_run
 from thinkworld_trainer.report.stored import Analyses
 from thinkworld_trainer.run_folder import RunFolder, write_whole
@@ -33,7 +34,7 @@ def report(path: str, data: Sequence[str], out: Path | None, again: bool) -> Pat
             found, gaps = of_run(run, data)
             if in_place and (gaps or not found.table) and _has_table(run):
                 cause = next(iter([*gaps, *found.left_out.values()]))
-                raise ValueError(f"{cause} The stored analyses are kept: leave out --again, or give --data.")
+                raise InputError(f"{cause} The stored analyses are kept: leave out --again, or give --data.")
             if in_place and not gaps:
                 found.store(run)
         write_whole(page, render_run(run, found))
@@ -56,7 +57,7 @@ def _report_checkpoint(path: str, data: Sequence[str], out: Path | None) -> Path
         )
     run = _run_around(folder.resolve()) if local else None
     if run is None and not data:
-        raise ValueError(
+        raise InputError(
             f"{path} is a checkpoint outside any run: name what to analyse it on with --data PATH."
         )
     page = _writable(out)
@@ -88,7 +89,7 @@ def _writable(out: Path | None) -> Path:
                     f"<title>{TITLE}".encode() not in file.read(1024)
                     and not (page.parent / "recipe.json").exists()
                 ):
-                    raise ValueError(f"{page} is not a ThinkWorld report: move it, or use another --out.")
+                    raise InputError(f"{page} is not a ThinkWorld report: move it, or use another --out.")
         TemporaryFile(dir=next(folder for folder in page.parents if folder.exists())).close()
     except OSError as error:
         raise OSError(

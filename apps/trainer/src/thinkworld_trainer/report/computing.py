@@ -3,7 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from thinkworld_policy.checkpoint import load_manifest, locate
+from thinkworld_episodes import InputError
+from thinkworld_policy.checkpoint.storage import load_manifest, locate
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.machine import open_machine
 from thinkworld_trainer.report.analyses import EVERYTHING, NEVER_IMAGINED, ON_DATA, examine
@@ -27,7 +28,7 @@ def of_checkpoint(checkpoint: str, run: RunFolder | None, paths: Sequence[str]) 
     folder = locate(checkpoint)
     found, gaps = _compute(Subject(folder, folder, "this checkpoint"), reopen(run, paths))
     if not found.table:
-        raise ValueError(f"Nothing could be analysed. {next(iter([*gaps, *found.left_out.values()]))}")
+        raise InputError(f"Nothing could be analysed. {next(iter([*gaps, *found.left_out.values()]))}")
     caution = (
         "Training for actions alone moves the VLM from under its future head. If this checkpoint ends with such"
         " post-training, its run's stages/rl or stages/vlm_sft shows what the model had learnt."
@@ -40,7 +41,7 @@ def of_checkpoint(checkpoint: str, run: RunFolder | None, paths: Sequence[str]) 
 
 def _compute(subject: Subject, opened: Reopened) -> tuple[Analyses, list[str]]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise ValueError("Every rank would write the same page: start report without torchrun.")
+        raise InputError("Every rank would write the same page: start report without torchrun.")
     with open_machine(opened.machine) as machine:
         features = Features(load_manifest(subject.thinker).target, machine)
         try:

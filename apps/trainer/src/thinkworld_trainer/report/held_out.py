@@ -8,7 +8,7 @@ from zlib import crc32
 import numpy as np
 
 from thinkworld_episodes import Sample, Source
-from thinkworld_episodes.windows import Windows
+from thinkworld_episodes.sampling.windows import Windows
 from thinkworld_policy import Processor, TooLongError
 from thinkworld_trainer.data import Data, with_wrists
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, TemplateError
 
+from thinkworld_episodes import InputError
 from thinkworld_trainer.report import charts
 from thinkworld_trainer.report.stored import Analyses
 from thinkworld_trainer.run_folder import RunFolder, write_whole
@@ -35,7 +36,7 @@ def render_run(run: RunFolder, analyses: Analyses | None) -> bytes:
             run.path.resolve().name, analyses, futures=futures, tables=experiment_tables(results), **fields
         )
     except (TemplateError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(
+        raise InputError(
             f"The results, metrics or analyses in {run.path} are damaged ({error}): restore them."
         ) from error
 

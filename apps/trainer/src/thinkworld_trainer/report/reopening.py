@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from thinkworld_episodes import Source, SourceConfig, open_sources
+from thinkworld_episodes import InputError, Source, SourceConfig, open_sources
 from thinkworld_episodes.hub import local_path
 from thinkworld_trainer.data import Data, DataConfig
 from thinkworld_trainer.machine import MachineConfig
@@ -46,11 +46,11 @@ def reopen(run: RunFolder | None, paths: Sequence[str]) -> Reopened:
         )
     except ValidationError as error:
         where = ".".join(map(str, error.errors()[0]["loc"])) or "data"
-        raise ValueError(
+        raise InputError(
             f"{run.path / 'recipe.json'} is damaged at {where}: restore it, or upgrade ThinkWorld."
         ) from error
     if not isinstance(hours, list):
-        raise ValueError(f"{run.path / 'data.json'} is damaged: restore it.")
+        raise InputError(f"{run.path / 'data.json'} is damaged: restore it.")
 
     notes: list[str] = []
     if paths:

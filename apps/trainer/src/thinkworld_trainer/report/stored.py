@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from thinkworld_episodes import InputError
 from thinkworld_trainer.run_folder import RunFolder
 from thinkworld_trainer.settings import Settings
 
@@ -165,4 +166,4 @@ class Analyses(BaseModel):
                 if isinstance(error, ValidationError) or error.__cause__
                 else "is of another version"
             )
-            raise ValueError(f"{path} {cause}: compute it anew with `thinkworld report --again`.") from error
+            raise InputError(f"{path} {cause}: compute it anew with `thinkworld report --again`.") from error

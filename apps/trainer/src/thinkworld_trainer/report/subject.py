@@ -9,7 +9,7 @@ import torch
 
 from thinkworld_episodes import Embodiment, training_statistics
 from thinkworld_policy import ThinkWorld, load_model
-from thinkworld_policy.checkpoint import load_manifest
+from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_trainer.data import Data
 from thinkworld_trainer.machine import Machine
 from thinkworld_trainer.run_folder import RunFolder

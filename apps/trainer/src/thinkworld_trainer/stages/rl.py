@@ -12,8 +12,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollout_loss
+from thinkworld_episodes import InputError
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
-from thinkworld_policy.batch import Frame
+from thinkworld_policy.processing.batch import Frame
 from thinkworld_trainer.engine import Parts
 from thinkworld_trainer.features import Features
 from thinkworld_trainer.loading import StepData, Stream
@@ -55,12 +56,12 @@ class CodPolicy:
 
     def sample(self, prompts: Seen, group_size: int, /) -> Candidates:
         batch, shape = prompts.batch, (group_size, self.max_tokens)
-        chance = np.stack(
+        uniforms = np.stack(
             [np.random.default_rng(seed).random(shape, dtype=np.float32) for seed in batch.seeds]
         )
-        context = self.model.read(batch.prompts, prompts.features)
-        scorer = (self.scorer, self.scorer.read(batch.prompts, prompts.features)) if self.scorer else None
-        draws = torch.from_numpy(chance).to(self.model.device)
+        context = self.model.prefill(batch.prompts, prompts.features)
+        scorer = (self.scorer, self.scorer.prefill(batch.prompts, prompts.features)) if self.scorer else None
+        draws = torch.from_numpy(uniforms).to(self.model.device)
         thoughts = think(self.model, context, batch.windows, draws, scorer)
         well_formed = thoughts.mask.new_tensor(
             [[cod is not None for cod in group] for group in thoughts.cods]
@@ -71,7 +72,7 @@ class CodPolicy:
         return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined)
 
     def log_probs(self, prompts: Seen, candidates: Candidates, /) -> Tensor:
-        context = self.model.read(prompts.batch.prompts, prompts.features)
+        context = self.model.prefill(prompts.batch.prompts, prompts.features)
         return score(self.model, context, candidates.tokens, candidates.mask)
 
 
@@ -105,7 +106,7 @@ class Rl(Stage[RlConfig]):
         policy = CodPolicy(model, config.max_cod_tokens, frozen if config.frozen_scorer else None)
         reference = CodPolicy(frozen, config.max_cod_tokens) if frozen and config.grpo.kl else None
         batches = [to_device(batch, model.device) for batch in data.batches["main"]]
-        seen = [Seen(batch, model.see(batch.prompts)) for batch in batches]
+        seen = [Seen(batch, model.encode_images(batch.prompts)) for batch in batches]
         futures = [frame for batch in batches for frame in batch.futures]
         if config.shuffle_futures:
             futures = _deranged(futures, batches[0].seeds[0])
@@ -132,7 +133,7 @@ class Rl(Stage[RlConfig]):
 
         for batch in replays:
             batch = to_device(batch, model.device)
-            replay = -model.respond(model.read(batch.prompts), batch.turns).log_probs.sum() / tokens
+            replay = -model.forward_suffix(model.prefill(batch.prompts), batch.turns).log_probs.sum() / tokens
             yield Share(rl_loss(zero, replay, config.grpo), {"replay_loss": replay})
 
     def end(self, model: ThinkWorld) -> None:
@@ -145,6 +146,6 @@ class Rl(Stage[RlConfig]):
 def _deranged(frames: list[Frame], seed: int) -> list[Frame]:
     """In a random order in which none keeps its place."""
     if len(frames) < 2:
-        raise ValueError("rl.shuffle_futures needs two samples on each rank: raise rl.batch.")
+        raise InputError("rl.shuffle_futures needs two samples on each rank: raise rl.batch.")
     cycle = np.random.default_rng(seed).permutation(len(frames))
     return [frames[i] for i in np.roll(cycle, 1)[cycle.argsort()]]

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 from future_imagination import LossConfig, future_loss
-from thinkworld_episodes import Embodiment, Mixture
+from thinkworld_episodes import Embodiment, InputError, Mixture
 from thinkworld_policy import Batch, ThinkWorld, to_device
 from thinkworld_trainer.engine import Parts
 from thinkworld_trainer.features import Features
@@ -66,11 +66,11 @@ class Supervised(Stage[Config]):
         for batch, count in zip(batches, counts, strict=True):
             tokens, futures, entries = (part / whole for part, whole in zip(count, totals, strict=True))
             batch = to_device(batch, model.device)
-            context = model.read(batch.prompts)
+            context = model.prefill(batch.prompts)
             terms: dict[str, Tensor] = {}
             loss = context.keys[0].new_zeros(()).float()
             if tokens or futures:
-                response = model.respond(context, batch.turns)
+                response = model.forward_suffix(context, batch.turns)
                 if tokens:
                     terms["token_loss"] = -response.log_probs.sum() / totals[0]
                     loss = loss + terms["token_loss"]
@@ -130,7 +130,7 @@ class Acting(Supervised[Config]):
         limits = model.expert.config
         for robot in self.robots:
             if robot.steps > limits.max_steps or len(robot.action_names) > limits.action_width:
-                raise ValueError(
+                raise InputError(
                     f"{robot.name} has chunks of {robot.steps} x {len(robot.action_names)}, but the expert takes"
                     f" {limits.max_steps} x {limits.action_width}: raise model.expert.max_steps and"
                     " model.expert.action_width, or shorten the embodiment's horizon."

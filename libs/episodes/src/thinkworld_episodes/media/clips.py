@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..types import Image
-from .handles import held, release
+from thinkworld_episodes.media.handles import held, release
+from thinkworld_episodes.types import Image
 
 # Frames of a plain video are asked for by their own timestamps, so only rounding is tolerated.
 EXACT = 1e-6
@@ -33,8 +33,8 @@ def read_clip(
 
     `version` names the state of the source's files, so that a replaced file is opened anew.
     """
-    from . import stills
-    from .video import Video
+    from thinkworld_episodes.media import stills
+    from thinkworld_episodes.media.video import Video
 
     path = root / clip.path
     places = [clip.start + frame * (clip.step or 1) for frame in frames]
@@ -59,7 +59,7 @@ def read_clip(
 
 
 def video_times(root: Path, version: str, clip: Clip) -> NDArray[np.float64]:
-    from .video import Video
+    from thinkworld_episodes.media.video import Video
 
     path = root / clip.path
     try:

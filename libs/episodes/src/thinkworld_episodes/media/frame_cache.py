@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from ..types import Image
+from thinkworld_episodes.types import Image
 
 
 class FrameCache:

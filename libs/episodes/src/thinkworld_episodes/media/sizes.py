@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image as Pillow
 
-from ..types import Image
+from thinkworld_episodes.types import Image
 
 
 def shrunk(picture: Image, max_side: int | None) -> Image:

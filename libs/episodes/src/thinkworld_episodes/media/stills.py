@@ -12,9 +12,9 @@ import numpy as np
 from PIL import Image as Pillow
 from PIL import ImageOps
 
-from ..types import Image
-from .handles import held
-from .sizes import shrunk
+from thinkworld_episodes.media.handles import held
+from thinkworld_episodes.media.sizes import shrunk
+from thinkworld_episodes.types import Image
 
 
 def decode(encoded: bytes | Path, max_side: int | None = None) -> Image:

@@ -11,8 +11,8 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
-from ..types import Image
-from .sizes import shrunk
+from thinkworld_episodes.media.sizes import shrunk
+from thinkworld_episodes.types import Image
 
 # No packet is stored more than this many seconds after its turn to be shown.
 MAX_REORDERING = 1.0

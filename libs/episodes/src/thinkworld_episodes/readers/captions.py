@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..files import VIDEO_SUFFIXES, json_records, read_text
-from .contract import Problem
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.files import VIDEO_SUFFIXES, json_records, read_text
+from thinkworld_episodes.readers.contract import Problem
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl")
 SIDECAR_SUFFIXES = (".txt", ".srt", ".vtt")
@@ -112,7 +113,7 @@ def _seconds(clock: object) -> float:
             60**i * float(part) for i, part in enumerate(str(clock).replace(",", ".").split(":")[::-1])
         )
     except (ValueError, OverflowError):
-        raise ValueError(f"{clock!r} is not a time: write seconds, or minutes:seconds.") from None
+        raise InputError(f"{clock!r} is not a time: write seconds, or minutes:seconds.") from None
 
 
 def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -120,7 +121,7 @@ def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
         if isinstance(entry, ValueError):
             raise entry
         if not isinstance(entry, dict):
-            raise ValueError(f"{place} of {path.name} is not an object with `file_name` and `caption`.")
+            raise InputError(f"{place} of {path.name} is not an object with `file_name` and `caption`.")
         if _field(entry, FILE_KEYS) is not None:
             yield entry
             continue
@@ -131,7 +132,7 @@ def _json_rows(path: Path) -> Iterator[dict[str, Any]]:
         elif "caption" in path.stem.lower() or any(name.lower().endswith(VIDEO_SUFFIXES) for name in entry):
             yield from ({"file_name": name, "caption": _one_line(text)} for name, text in entry.items())
         else:
-            raise ValueError(f"{place} of {path.name} has no `file_name`.")
+            raise InputError(f"{place} of {path.name} has no `file_name`.")
 
 
 def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -150,4 +151,4 @@ def _csv_rows(path: Path) -> Iterator[dict[str, Any]]:
                 if len(row) > name and row != header:
                     yield dict(zip(header, row, strict=False))
             return
-    raise ValueError(f"{path.name} needs a header row with the columns `file_name` and `caption`.")
+    raise InputError(f"{path.name} needs a header row with the columns `file_name` and `caption`.")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..media.clips import Clip
+from thinkworld_episodes.media.clips import Clip
 
 
 class Column(NamedTuple):

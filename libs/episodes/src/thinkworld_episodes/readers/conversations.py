@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..files import VIDEO_SUFFIXES
-from .contract import Unusable
+from thinkworld_episodes.files import VIDEO_SUFFIXES
+from thinkworld_episodes.readers.contract import Unusable
 
 TURN_KEYS = ("conversations", "conversation", "messages")
 MEDIA_KEYS = ("image", "images", "image_path", "video", "videos", "video_path", "file_name")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..config import SourceConfig
-from ..files import HDF5_SUFFIXES, VIDEO_SUFFIXES, walk
-from .contract import Reader
+from thinkworld_episodes.config import SourceConfig
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.files import HDF5_SUFFIXES, VIDEO_SUFFIXES, walk
+from thinkworld_episodes.readers.contract import Reader
 
 FORMATS = "a LeRobot, EgoDex, EgoVerse or LIBERO dataset, videos, or a question-answer JSON or JSONL file"
 
@@ -54,7 +55,7 @@ class Survey:
         if self.lerobot:
             return [config.model_copy(update={"path": str(folder)}) for folder in self.lerobot]
         if self.zarr and not config.recorded_by:
-            from .egoverse import bodies
+            from thinkworld_episodes.readers.egoverse import bodies
 
             return [config.model_copy(update={"recorded_by": body}) for body in bodies(self.zarr)]
         return [config]
@@ -62,21 +63,21 @@ class Survey:
     def reader(self, config: SourceConfig) -> Reader:
         path = self.path
         if len(self.lerobot) > 1:
-            raise ValueError(
+            raise InputError(
                 f"{path} holds {len(self.lerobot)} LeRobot datasets: name one, as {self.lerobot[0]}."
             )
         if self.lerobot:
-            from .lerobot import LeRobotReader
+            from thinkworld_episodes.readers.lerobot import LeRobotReader
 
             return LeRobotReader(self.lerobot[0])
         if self.zarr:
-            from .egoverse import EgoVerseReader
+            from thinkworld_episodes.readers.egoverse import EgoVerseReader
 
             return EgoVerseReader(path, self.zarr, config.recorded_by)
         if self.hdf5:
             return _hdf5_reader(path, self.hdf5)
         if questions := _question_files(path, strict=not self.has_videos and not self.has_parquet):
-            from .questions import QuestionReader
+            from thinkworld_episodes.readers.questions import QuestionReader
 
             return QuestionReader(questions, config.media)
         if (
@@ -84,21 +85,21 @@ class Survey:
             or any(path.glob("videos/*/chunk-*"))
             or any(path.glob("videos/chunk-*"))
         ):
-            raise ValueError(
+            raise InputError(
                 f"{path} looks like a LeRobot dataset without meta/info.json: download `meta` too."
             )
         if self.has_videos:
-            from .videos import VideoReader
+            from thinkworld_episodes.readers.videos import VideoReader
 
             return VideoReader(path)
-        raise ValueError(f"{path} holds nothing to train on: give {FORMATS}.")
+        raise InputError(f"{path} holds nothing to train on: give {FORMATS}.")
 
 
 def _hdf5_reader(path: Path, files: Sequence[Path]) -> Reader:
     import h5py
 
-    from .egodex import EgoDexReader
-    from .libero import LiberoReader
+    from thinkworld_episodes.readers.egodex import EgoDexReader
+    from thinkworld_episodes.readers.libero import LiberoReader
 
     for example in files:
         with suppress(OSError, KeyError, IndexError):
@@ -107,14 +108,14 @@ def _hdf5_reader(path: Path, files: Sequence[Path]) -> Reader:
                 is_libero = "data" in file and "problem_info" in file["data"].attrs
             if is_egodex or is_libero:
                 return EgoDexReader(path, example) if is_egodex else LiberoReader(path, example)
-    raise ValueError(
+    raise InputError(
         f"{files[0]} is not a whole EgoDex or LIBERO file: convert other HDF5 layouts to LeRobot."
     )
 
 
 def _question_files(path: Path, strict: bool) -> list[Path]:
     """With `strict`, nothing else is there to read, so a JSON file that does not parse is the reason."""
-    from .questions import holds_questions
+    from thinkworld_episodes.readers.questions import holds_questions
 
     found, faults = [], []
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:

@@ -7,10 +7,10 @@ from typing import Any
 import h5py
 import numpy as np
 
-from ..files import HDF5_SUFFIXES, folder_of, in_threads, with_suffix
-from ..media.clips import Clip
-from .contract import Column, Contents, Episode, Problem, Unusable, as_columns
-from .video_checks import open_checked
+from thinkworld_episodes.files import HDF5_SUFFIXES, folder_of, in_threads, with_suffix
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.readers.contract import Column, Contents, Episode, Problem, Unusable, as_columns
+from thinkworld_episodes.readers.video_checks import open_checked
 
 FPS = 30
 CAMERA = "ego"

@@ -7,10 +7,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..files import in_threads, walk
-from ..media import stills
-from ..media.clips import Clip
-from .contract import Column, Contents, Episode, Problem, Unusable, as_columns, spans_as_texts
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.files import in_threads, walk
+from thinkworld_episodes.media import stills
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.readers.contract import (
+    Column,
+    Contents,
+    Episode,
+    Problem,
+    Unusable,
+    as_columns,
+    spans_as_texts,
+)
 
 FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError)
 
@@ -39,10 +48,10 @@ class EgoVerseReader:
         owners = {group: _body(group) for group in groups}
         counts = Counter(body for body in owners.values() if body)
         if not counts:
-            raise ValueError(f"{path} holds Zarr groups, but none with EgoVerse's `embodiment` attribute.")
+            raise InputError(f"{path} holds Zarr groups, but none with EgoVerse's `embodiment` attribute.")
         self._body = recorded_by.lower() if recorded_by else counts.most_common(1)[0][0]
         if self._body not in counts:
-            raise ValueError(f"{path} has no episode by {recorded_by!r}; it has {', '.join(counts)}.")
+            raise InputError(f"{path} has no episode by {recorded_by!r}; it has {', '.join(counts)}.")
         self._groups = [group for group in groups if not recorded_by or owners[group] in (self._body, "")]
         own = [group for group in groups if owners[group] == self._body]
         # The fullest of a few, since the first may be half downloaded.

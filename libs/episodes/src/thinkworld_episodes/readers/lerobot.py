@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import in_threads, walk, with_suffix
-from ..media.clips import Clip
-from .contract import Episode, Problem, Unusable
-from .lerobot_meta import Tables, instruction, read_info
-from .lerobot_rows import RowFile
-from .lerobot_videos import VideoFinder
+from thinkworld_episodes.files import in_threads, walk, with_suffix
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.readers.contract import Episode, Problem, Unusable
+from thinkworld_episodes.readers.lerobot_meta import Tables, instruction, read_info
+from thinkworld_episodes.readers.lerobot_rows import RowFile
+from thinkworld_episodes.readers.lerobot_videos import VideoFinder
 
 # Timestamps further than this from the declared rate make every one-second window noticeably wrong.
 RATE_TOLERANCE = 0.1

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, ValidationError
 
-from ..files import json_records, parse_json, read_text, with_suffix
-from ..writer import BOOKKEEPING
-from .contract import Column, Contents, Problem
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.files import json_records, parse_json, read_text, with_suffix
+from thinkworld_episodes.readers.contract import Column, Contents, Problem
+from thinkworld_episodes.writer import BOOKKEEPING
 
 CAMERA_PREFIXES = ("observation.images.", "observation.image.", "observation.", "images.")
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -95,14 +96,14 @@ def read_info(root: Path) -> Info:
     content = parse_json(read_text(path), path)
     version = content.get("codebase_version") if isinstance(content, dict) else None
     if version not in VERSIONS:
-        raise ValueError(
+        raise InputError(
             f"{path} has codebase_version {version!r}; convert it to one of {', '.join(VERSIONS)}."
         )
     try:
         return Info.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
-        raise ValueError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
 
 
 def instruction(text: object) -> str:

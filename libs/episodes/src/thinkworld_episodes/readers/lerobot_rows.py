@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..media import stills
-from .contract import Unusable
+from thinkworld_episodes.media import stills
+from thinkworld_episodes.readers.contract import Unusable
 
 BOOKKEEPING = ("episode_index", "frame_index", "task_index", "timestamp")
 

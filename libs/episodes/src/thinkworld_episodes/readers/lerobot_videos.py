@@ -7,12 +7,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from ..media.clips import Clip
-from ..media.video import Extent
-from ..writer import VIDEO_PATH as V3_TEMPLATE
-from .contract import Unusable
-from .lerobot_meta import Info
-from .video_checks import open_checked
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.media.video import Extent
+from thinkworld_episodes.readers.contract import Unusable
+from thinkworld_episodes.readers.lerobot_meta import Info
+from thinkworld_episodes.readers.video_checks import open_checked
+from thinkworld_episodes.writer import VIDEO_PATH as V3_TEMPLATE
 
 V2_TEMPLATE = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import h5py
 
-from ..files import HDF5_SUFFIXES, folder_of, with_suffix
-from ..media.clips import Clip
-from .contract import Column, Contents, Episode, Problem, Unusable, as_columns
+from thinkworld_episodes.files import HDF5_SUFFIXES, folder_of, with_suffix
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.readers.contract import Column, Contents, Episode, Problem, Unusable, as_columns
 
 FPS = 20
 

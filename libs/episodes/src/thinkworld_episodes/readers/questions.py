@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from PIL import Image as Pillow
 
-from ..cache import digest, fingerprint, remembered
-from ..files import json_records
-from ..media.clips import Clip
-from .contract import Contents, Episode, Problem, Unusable
-from .conversations import Conversation, is_conversation, parse
-from .video_checks import open_checked
+from thinkworld_episodes.files import json_records
+from thinkworld_episodes.indexing.cache import digest, fingerprint, remembered
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.readers.contract import Contents, Episode, Problem, Unusable
+from thinkworld_episodes.readers.conversations import Conversation, is_conversation, parse
+from thinkworld_episodes.readers.video_checks import open_checked
 
 MEDIA_FOLDERS = ("", "images", "videos")
 MAX_PICTURES = 32

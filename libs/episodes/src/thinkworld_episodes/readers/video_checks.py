@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ..media.video import Extent, Video
-from .contract import Unusable
+from thinkworld_episodes.media.video import Extent, Video
+from thinkworld_episodes.readers.contract import Unusable
 
 
 def open_checked(root: Path, path: str) -> tuple[Extent, float]:

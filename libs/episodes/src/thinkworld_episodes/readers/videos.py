@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..files import VIDEO_SUFFIXES, folder_of, in_threads, with_suffix
-from ..media.clips import EXACT, Clip
-from ..media.video import Video
-from .captions import SIDECAR_SUFFIXES, TABLE_SUFFIXES, Captions
-from .contract import Contents, Episode, Problem, Unusable, spans_as_texts
+from thinkworld_episodes.files import VIDEO_SUFFIXES, folder_of, in_threads, with_suffix
+from thinkworld_episodes.media.clips import EXACT, Clip
+from thinkworld_episodes.media.video import Video
+from thinkworld_episodes.readers.captions import SIDECAR_SUFFIXES, TABLE_SUFFIXES, Captions
+from thinkworld_episodes.readers.contract import Contents, Episode, Problem, Unusable, spans_as_texts
 
 CAMERA = "main"
 # The motion vocabulary's fastest rate. Faster video keeps every frame, but counts its steps at a fraction.

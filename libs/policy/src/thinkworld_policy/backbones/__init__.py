@@ -12,10 +12,11 @@ import torch
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
+from thinkworld_episodes import InputError
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.backbones.qwen3_vl import Qwen3VL
 from thinkworld_policy.backbones.smolvlm import SmolVLM
-from thinkworld_policy.folders import first_line, require_hub
+from thinkworld_policy.checkpoint.folders import first_line, require_hub
 
 _BACKBONES: dict[str, type[Qwen3VL | SmolVLM]] = {"qwen3_vl": Qwen3VL, "smolvlm": SmolVLM}
 
@@ -32,7 +33,7 @@ def open_backbone(
 
     config = _fetch(AutoConfig, name)
     if config.model_type not in _BACKBONES:
-        raise ValueError(f"{name} is a {config.model_type} model: use one of type {' or '.join(_BACKBONES)}.")
+        raise InputError(f"{name} is a {config.model_type} model: use one of type {' or '.join(_BACKBONES)}.")
     if not weights:
         return _BACKBONES[config.model_type](AutoModelForImageTextToText.from_config(config, dtype=dtype))
     vlm, report = _fetch(
@@ -46,7 +47,7 @@ def open_backbone(
     wrong = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
     if wrong := wrong + list(report["unexpected_keys"] if exact else ()):
         cause = ValueError(f"{len(wrong)} tensors, such as {min(wrong)}, do not fit config.json")
-        raise ValueError(f"Cannot open the backbone {name} ({cause}): copy or download it again.") from cause
+        raise InputError(f"Cannot open the backbone {name} ({cause}): copy or download it again.") from cause
     return _BACKBONES[config.model_type](vlm)
 
 
@@ -55,7 +56,7 @@ def open_text_tokenizer(name: str | Path) -> Tokenizer:
 
     tokenizer = _fetch(AutoTokenizer, name).backend_tokenizer
     if tokenizer.get_vocab_size() < 16:  # Where the files are missing, transformers makes up an empty one.
-        raise ValueError(
+        raise InputError(
             f"The backbone {name} has no tokenizer: add the published one, or start from a checkpoint with `init`."
         )
     return tokenizer

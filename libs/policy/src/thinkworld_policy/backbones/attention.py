@@ -32,7 +32,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Context:
+class KVCache:
     """The keys and values of prompts, and of any turns said after them. Turns share their prompt's."""
 
     keys: list[Tensor]
@@ -50,7 +50,7 @@ class Context:
 
 
 def turn_mask(visible: Tensor, length: int) -> Tensor:
-    """Makes `Context.visible_after` causal among the `G * length` newest tokens: `[B, 1, G * length, S]`."""
+    """Makes `KVCache.visible_after` causal among the `G * length` newest tokens: `[B, 1, G * length, S]`."""
     groups, keys = visible.shape[1:]
     query = torch.arange(groups * length, device=visible.device).view(groups, length, 1)
     causal = torch.arange(keys, device=visible.device) <= query + (keys - groups * length)

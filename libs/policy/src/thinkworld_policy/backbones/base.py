@@ -12,10 +12,10 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from thinkworld_episodes import Image
-from thinkworld_policy.backbones.attention import Context, Packing, attend, rotate, rotation, turn_mask
-from thinkworld_policy.batch import Prompts
-from thinkworld_policy.prompt import Piece
-from thinkworld_policy.vocabulary import Vocabulary
+from thinkworld_policy.backbones.attention import KVCache, Packing, attend, rotate, rotation, turn_mask
+from thinkworld_policy.processing.batch import Prompts
+from thinkworld_policy.processing.prompt import Piece
+from thinkworld_policy.processing.vocabulary import Vocabulary
 
 Layer = Callable[..., Any]
 
@@ -52,8 +52,8 @@ class Backbone(nn.Module, ABC):
     Nothing flows from the second pass to the first, which is all that the action expert reads.
     """
 
-    sees_without_host = True
-    """Whether `see` never waits for the device, and so can be part of a CUDA graph."""
+    vision_is_graphable = True
+    """Whether `encode_images` never waits for the device, and so can be part of a CUDA graph."""
 
     def __init__(self, vlm: Any, language: Any, vision: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Backbone(nn.Module, ABC):
     def chat_format(self, vocabulary: Vocabulary) -> ChatFormat: ...
 
     @abstractmethod
-    def see(self, pixels: Tensor) -> Tensor:
+    def encode_images(self, pixels: Tensor) -> Tensor:
         """uint8 `[pictures, frames, 3, H, W]` to `[levels, pictures * tokens, width]`.
 
         Level 0 replaces the placeholders' embeddings; level `i` is added after layer `i - 1`.
@@ -92,23 +92,25 @@ class Backbone(nn.Module, ABC):
         """RoPE's angles `[tokens, head_width / 2]` at `[3, tokens]`."""
 
     def features(self, prompts: Prompts) -> Tensor:
-        """`see` for all the pictures of a batch, in the order of `prompts.slots`."""
-        return torch.cat([self.see(pixels) for pixels in prompts.pixels], dim=1)
+        """`encode_images` for all the pictures of a batch, in the order of `prompts.slots`."""
+        return torch.cat([self.encode_images(pixels) for pixels in prompts.pixels], dim=1)
 
     def embed(self, ids: Tensor, features: Tensor, slots: Tensor) -> Tensor:
         """Packed ids, and visual features at their slots, as `[levels, tokens, width]`."""
         text = self.language.embed_tokens(ids)[None]
         return F.pad(text, (0, 0, 0, 0, 0, len(features) - 1)).index_copy(1, slots, features.to(text.dtype))
 
-    def read(self, prompts: Prompts, features: Tensor | None = None) -> Context:
+    def prefill(self, prompts: Prompts, features: Tensor | None = None) -> KVCache:
         """Runs the prompts. Pass their `features` to reuse them."""
         packing = Packing.of(prompts.mask)
         features = self.features(prompts) if features is None else features
         inputs = self.embed(packing.pack(prompts.ids), features, prompts.slots)
-        keys, values = self.prefill(inputs, packing.pack(prompts.positions.permute(1, 2, 0)).T, packing)
-        return Context(keys, values, prompts.mask[:, None], prompts.positions.amax((0, 2))[:, None] + 1)
+        keys, values = self.prefill_embeddings(
+            inputs, packing.pack(prompts.positions.permute(1, 2, 0)).T, packing
+        )
+        return KVCache(keys, values, prompts.mask[:, None], prompts.positions.amax((0, 2))[:, None] + 1)
 
-    def prefill(
+    def prefill_embeddings(
         self, inputs: Tensor, positions: Tensor, packing: Packing
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Each layer's keys and values for `embed`'s result. The last layer stops there."""
@@ -125,8 +127,8 @@ class Backbone(nn.Module, ABC):
         return [*keys, packing.pad(key)], [*values, packing.pad(value)]
 
     def extend(
-        self, context: Context, embeddings: Tensor, mask: Tensor, queries: list[Tensor] | None = None
-    ) -> tuple[Tensor, Context]:
+        self, context: KVCache, embeddings: Tensor, mask: Tensor, queries: list[Tensor] | None = None
+    ) -> tuple[Tensor, KVCache]:
         """Continues each prompt in `G` ways: `[B, G, T, width]` to final hidden states of the same shape.
 
         A list given as `queries` receives each layer's, `[B, G * T, heads, head_width]`.
@@ -144,7 +146,7 @@ class Backbone(nn.Module, ABC):
             keys.append(key)
             values.append(value)
         hidden = packing.pad(_norm(self.language.norm, hidden)).unflatten(1, mask.shape[1:])
-        return hidden, Context(keys, values, visible, context.next_position + mask.sum(-1))
+        return hidden, KVCache(keys, values, visible, context.next_position + mask.sum(-1))
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """Over the whole vocabulary, in FP32."""

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 from thinkworld_episodes import Image
 from thinkworld_policy.backbones.attention import frequencies, rotate, rotation
 from thinkworld_policy.backbones.base import Backbone, ChatFormat
-from thinkworld_policy.prompt import Grid, Picture, Piece
-from thinkworld_policy.vocabulary import Vocabulary
+from thinkworld_policy.processing.prompt import Grid, Picture, Piece
+from thinkworld_policy.processing.vocabulary import Vocabulary
 
 CONTROL_TOKENS = (
     "<|im_start|>",
@@ -87,7 +87,7 @@ class Qwen3VL(Backbone):
         axis = (index % 3 == 1) * (index < 3 * rows) + 2 * (index % 3 == 2) * (index < 3 * columns)
         return positions[axis].T * frequencies(rope["rope_theta"], len(index), positions.device)
 
-    def see(self, pixels: Tensor) -> Tensor:
+    def encode_images(self, pixels: Tensor) -> Tensor:
         # transformers' own forward attends to one picture at a time and synchronises with the host.
         tower = self.vlm.model.visual
         config = tower.config

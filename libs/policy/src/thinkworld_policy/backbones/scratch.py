@@ -8,10 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from thinkworld_episodes import Embodiment
+from thinkworld_episodes import Embodiment, InputError
 from thinkworld_policy.backbones.qwen3_vl import CONTROL_TOKENS, Qwen3VL, time_stamp
-from thinkworld_policy.template import fixed_phrases
-from thinkworld_policy.vocabulary import fit_text_tokenizer
+from thinkworld_policy.processing.template import fixed_phrases
+from thinkworld_policy.processing.vocabulary import fit_text_tokenizer
 
 
 class ScratchConfig(BaseModel):
@@ -36,9 +36,9 @@ class ScratchConfig(BaseModel):
     @model_validator(mode="after")
     def _heads_fit(self) -> "ScratchConfig":
         if self.width % (2 * self.heads) or self.heads % self.kv_heads:
-            raise ValueError("width must be a multiple of 2 * heads, and heads of kv_heads")
+            raise InputError("width must be a multiple of 2 * heads, and heads of kv_heads")
         if self.vision_width % (4 * self.vision_heads):
-            raise ValueError("vision_width must be a multiple of 4 * vision_heads")
+            raise InputError("vision_width must be a multiple of 4 * vision_heads")
         return self
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from thinkworld_episodes import Image
 from thinkworld_policy.backbones.attention import frequencies
 from thinkworld_policy.backbones.base import Backbone, ChatFormat
-from thinkworld_policy.prompt import Grid, Picture, Piece
-from thinkworld_policy.vocabulary import Vocabulary
+from thinkworld_policy.processing.prompt import Grid, Picture, Piece
+from thinkworld_policy.processing.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class SmolVLMFormat(ChatFormat):
 
 
 class SmolVLM(Backbone):
-    sees_without_host = False
+    vision_is_graphable = False
 
     def __init__(self, vlm: Any) -> None:
         super().__init__(vlm, vlm.model.text_model, [vlm.model.vision_model, vlm.model.connector])
@@ -59,7 +59,7 @@ class SmolVLM(Backbone):
         theta = self.language.config.rope_parameters["rope_theta"]
         return positions[2, :, None] * frequencies(theta, self.head_width // 2, positions.device)
 
-    def see(self, pixels: Tensor) -> Tensor:
+    def encode_images(self, pixels: Tensor) -> Tensor:
         tower = self.vlm.model.vision_model
         hidden = tower(pixel_values=(pixels[:, 0] / 127.5 - 1).to(tower.dtype)).last_hidden_state
         return self.vlm.model.connector(hidden).flatten(0, 1)[None]

@@ -8,12 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from thinkworld_episodes import Sample
-from thinkworld_policy.backbones.attention import Context, attention_weights, turn_mask
-from thinkworld_policy.batch import collate_turns, to_device
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_episodes import InputError, Sample
+from thinkworld_policy.backbones.attention import KVCache, attention_weights, turn_mask
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for
 from thinkworld_policy.probes.reading import read_chunks, turn_of
+from thinkworld_policy.processing.batch import collate_turns, to_device
 
 _LAST_LAYERS = 4
 
@@ -47,7 +47,7 @@ def attention_maps(
     every = range(len(model.backbone.language.layers))
     layers = every[-_LAST_LAYERS:] if layers is None else layers
     if len(layers) == 0 or not all(-len(every) <= layer < len(every) for layer in layers):
-        raise ValueError(f"The layers are {list(layers)}: name some of this model's 0 to {every[-1]}.")
+        raise InputError(f"The layers are {list(layers)}: name some of this model's 0 to {every[-1]}.")
     chosen = tuple(sorted({every[layer] for layer in layers}))
     cods = cods_for(model, samples, cods, seed, batch=1)
     results, queries, cell = [], model.manifest.future_queries, model.processor.chat.cell
@@ -68,7 +68,7 @@ def attention_maps(
     return results
 
 
-def _weights(model: ThinkWorld, context: Context, cod: Sequence[int], layers: Sequence[int]) -> Tensor:
+def _weights(model: ThinkWorld, context: KVCache, cod: Sequence[int], layers: Sequence[int]) -> Tensor:
     """`[turn's tokens, all tokens]` of one prompt, as a mean over layers and heads."""
     turns = to_device(collate_turns([turn_of(model, cod)]), model.device)
     queries: list[Tensor] = []

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from thinkworld_episodes import Embodiment, Sample
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_episodes import Embodiment, InputError, Sample
+from thinkworld_policy.model.generation import cod_of, generate
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.reading import BATCH, Chunk, read_chunks
-from thinkworld_policy.processor import motion_of
-from thinkworld_policy.thinking import cod_of, speak
+from thinkworld_policy.processing.processor import motion_of
 
 Tokens = tuple[int, ...]
 
@@ -54,9 +54,9 @@ def write_cods(
     """
     episodes = range(len(samples)) if episodes is None else episodes
     if len(episodes) != len(samples):
-        raise ValueError(f"There are {len(episodes)} episodes for {len(samples)} samples: name one for each.")
+        raise InputError(f"There are {len(episodes)} episodes for {len(samples)} samples: name one for each.")
     if seed < 0 or max_tokens < 1:
-        raise ValueError(f"The seed is {seed} and max_tokens {max_tokens}: give at least 0 and 1.")
+        raise InputError(f"The seed is {seed} and max_tokens {max_tokens}: give at least 0 and 1.")
     if not model.manifest.thinks:
         return [Cods()] * len(samples)
     chunks = read_chunks(model, samples, batch)
@@ -71,7 +71,7 @@ def cods_for(
     if cods is None:
         return write_cods(model, samples, seed=seed, batch=batch)
     if len(cods) != len(samples):
-        raise ValueError(
+        raise InputError(
             f"There are {len(cods)} CoDs for {len(samples)} samples: pass those of these samples."
         )
     return cods
@@ -79,18 +79,18 @@ def cods_for(
 
 def require_thinking(model: ThinkWorld) -> None:
     if not model.manifest.thinks:
-        raise ValueError("This model writes no CoD: use one whose VLM SFT had wrist poses.")
+        raise InputError("This model writes no CoD: use one whose VLM SFT had wrist poses.")
 
 
 def _write(model: ThinkWorld, chunk: Chunk, seed: int, max_tokens: int) -> Iterator[Cods]:
     vocabulary, tokenizer = model.processor.vocabulary, model.processor.motion_tokenizer
     rngs = [np.random.default_rng([seed, 1 + place]) for place in chunk.places]
-    chance = torch.from_numpy(np.stack([rng.random((1, max_tokens), dtype=np.float32) for rng in rngs]))
-    speech = speak(model, chunk.context, chance.to(model.device))
-    closing = torch.full_like(speech.tokens[..., :1], vocabulary.end_think)
-    hidden, _ = model.extend(speech.context, closing, torch.ones_like(closing, dtype=torch.bool))
+    uniforms = torch.from_numpy(np.stack([rng.random((1, max_tokens), dtype=np.float32) for rng in rngs]))
+    generation = generate(model, chunk.context, uniforms.to(model.device))
+    closing = torch.full_like(generation.tokens[..., :1], vocabulary.end_think)
+    hidden, _ = model.extend(generation.context, closing, torch.ones_like(closing, dtype=torch.bool))
     states = hidden[:, 0, 0].float().cpu().numpy()
-    tokens, lengths = speech.tokens[:, 0].tolist(), speech.mask[:, 0].sum(-1).tolist()
+    tokens, lengths = generation.tokens[:, 0].tolist(), generation.mask[:, 0].sum(-1).tolist()
     for row, sample in enumerate(chunk.samples):
         said = tokens[row][: lengths[row]]
         generated = tuple(token - vocabulary.motions.start for token in said[:-1])

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from future_imagination import DinoTarget, feature_metrics
-from thinkworld_episodes import Sample
-from thinkworld_policy.batch import Frame, collate_turns, to_device
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_episodes import InputError, Sample
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, Tokens
 from thinkworld_policy.probes.reading import read_chunks, turn_of
+from thinkworld_policy.processing.batch import Frame, collate_turns, to_device
 
 CONDITIONS = ("generated", "true", "shuffled", "empty", "donor", "absent", "copy")
 """`empty` is `<think></think>`, `absent` has no tags either, and `copy` is the current frame's features."""
@@ -54,10 +54,10 @@ def imagine(
         conditions = [conditions_of(cods[place]) for place in chunk.places]
         for name in set().union(*conditions):
             turns = collate_turns([turn_of(model, own.get(name)) for own in conditions])
-            imagined = model.respond(chunk.context, to_device(turns, model.device)).imagined
+            imagined = model.forward_suffix(chunk.context, to_device(turns, model.device)).imagined
             assert imagined is not None
             if not imagined.isfinite().all():
-                raise ValueError("The model imagined NaN or infinity: its checkpoint is damaged or diverged.")
+                raise InputError("The model imagined NaN or infinity: its checkpoint is damaged or diverged.")
             maps[name] = imagined.cpu()
         for row, own in enumerate(conditions):
             yield Imagined(observed[row], {n: maps[n][row] for n in CONDITIONS if n in own or n == "copy"})

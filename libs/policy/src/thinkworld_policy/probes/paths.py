@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from motion_tokenizer import path_errors
 from thinkworld_episodes import Sample
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for, require_thinking
 from thinkworld_policy.probes.reading import BATCH
 

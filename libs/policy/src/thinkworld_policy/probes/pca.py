@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from future_imagination import pca_colors
 from thinkworld_episodes import Image, Sample
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for
 from thinkworld_policy.probes.imagining import Target, imagine
 from thinkworld_policy.probes.reading import BATCH

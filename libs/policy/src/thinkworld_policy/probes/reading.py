@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from thinkworld_episodes import Sample
-from thinkworld_policy.backbones.attention import Context
-from thinkworld_policy.batch import Example, Turn, collate_prompts, to_device
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_episodes import InputError, Sample
+from thinkworld_policy.backbones.attention import KVCache
+from thinkworld_policy.model.vla import ThinkWorld
+from thinkworld_policy.processing.batch import Example, Turn, collate_prompts, to_device
 
 BATCH = 4
 
@@ -15,25 +15,25 @@ class Chunk(NamedTuple):
     places: range
     samples: list[Sample]
     examples: list[Example]
-    context: Context
+    context: KVCache
 
 
 def read_chunks(
     model: ThinkWorld, samples: Sequence[Sample], batch: int, targets: Collection[str] = ()
 ) -> Iterator[Chunk]:
     if batch < 1:
-        raise ValueError(f"The batch is {batch}: give 1 or more.")
+        raise InputError(f"The batch is {batch}: give 1 or more.")
     for first in range(0, len(samples), batch):
         places = range(first, min(first + batch, len(samples)))
         own = [samples[place] for place in places]
         for place, sample in zip(places, own, strict=True):
             if sample.answer is not None:
-                raise ValueError(f"Sample {place} is a question, which has no motion: leave it out.")
+                raise InputError(f"Sample {place} is a question, which has no motion: leave it out.")
             if "future" in targets and sample.future is None:
-                raise ValueError(f"Sample {place} has no future frame to compare with: leave it out.")
+                raise InputError(f"Sample {place} has no future frame to compare with: leave it out.")
         examples = [model.processor.example(sample, 0, targets) for sample in own]
         prompts = collate_prompts([e.prompt for e in examples], [e.pixels for e in examples])
-        yield Chunk(places, own, examples, model.read(to_device(prompts, model.device)))
+        yield Chunk(places, own, examples, model.prefill(to_device(prompts, model.device)))
 
 
 def turn_of(model: ThinkWorld, cod: Sequence[int] | None) -> Turn:

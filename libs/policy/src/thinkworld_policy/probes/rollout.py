@@ -10,14 +10,14 @@ import torch
 from numpy.typing import NDArray
 
 from future_imagination import pca_colors
-from thinkworld_episodes import Image, Observation, Sample
-from thinkworld_policy.checks import checked
-from thinkworld_policy.history import History
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_episodes import Image, InputError, Observation, Sample
+from thinkworld_policy.inference.checks import checked
+from thinkworld_policy.inference.history import History
+from thinkworld_policy.inference.runtime import Policy
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import write_cods
 from thinkworld_policy.probes.imagining import Target, imagine
 from thinkworld_policy.probes.reading import BATCH
-from thinkworld_policy.runtime import Policy
 
 _MOMENTS = 8
 _LATE_SECONDS = 0.05
@@ -51,7 +51,7 @@ class ImaginingPolicy:
     def __init__(self, policy: Policy, model: ThinkWorld, *, keep: int = 8) -> None:
         _ = model.future_head
         if keep < 1:
-            raise ValueError(f"keep is {keep}: give 1 or more.")
+            raise InputError(f"keep is {keep}: give 1 or more.")
         self.policy, self.model, self.embodiment = policy, model, policy.embodiment
         self.episodes: deque[list[Observation]] = deque(maxlen=keep)
         self._history: History | None = None
@@ -76,7 +76,7 @@ class ImaginingPolicy:
     def samples(self, episode: int = -1) -> list[Sample]:
         """The calls that another followed one horizon later, to within a frame or 50 ms, as plain samples."""
         if not -len(self.episodes) <= episode < len(self.episodes):
-            raise ValueError(
+            raise InputError(
                 f"{len(self.episodes)} episodes are kept, so no episode {episode}: run one first."
             )
         body, calls, samples = self.embodiment, self.episodes[episode], []
@@ -100,9 +100,9 @@ class ImaginingPolicy:
     ) -> RolloutImagination:
         """At up to `moments` of the episode's `samples`, evenly spread."""
         if moments < 1:
-            raise ValueError(f"moments is {moments}: give 1 or more.")
+            raise InputError(f"moments is {moments}: give 1 or more.")
         if not (samples := self.samples(episode)):
-            raise ValueError(
+            raise InputError(
                 "No observation of the episode came one horizon after another: run a longer one."
             )
         samples = [samples[round(i)] for i in np.linspace(0, len(samples) - 1, min(moments, len(samples)))]

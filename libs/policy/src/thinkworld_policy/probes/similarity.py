@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_episodes import Sample
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for
 from thinkworld_policy.probes.imagining import CONDITIONS, Target, conditions_of, imagine
 from thinkworld_policy.probes.reading import BATCH

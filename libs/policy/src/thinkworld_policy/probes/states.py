@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkworld_episodes import Sample
-from thinkworld_policy.model import ThinkWorld
+from thinkworld_episodes import InputError, Sample
+from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for, require_thinking
 from thinkworld_policy.probes.reading import BATCH
 
@@ -29,7 +29,7 @@ class ThoughtStates(NamedTuple):
         from sklearn.manifold import TSNE
 
         if len(np.unique(self.states, axis=0)) < _FEWEST:
-            raise ValueError(f"t-SNE needs {_FEWEST} or more different states: give more samples.")
+            raise InputError(f"t-SNE needs {_FEWEST} or more different states: give more samples.")
         perplexity = min(30, (len(self.states) - 1) / 3)
         return TSNE(perplexity=perplexity, max_iter=500, random_state=seed).fit_transform(self.states)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from thinkworld_episodes import Embodiment
+from thinkworld_episodes import Embodiment, InputError
 
 _PREFIX = re.compile(r"(observation[/.])?(images[/.])?")
 _FIXED, _WRIST = {"image", "primary", "agentview"}, {"wrist_image", "wrist"}
@@ -38,7 +38,7 @@ def assign(pictures: Mapping[str, Any], embodiment: Embodiment, chosen: Mapping[
         if camera is None or (camera in taken and name not in chosen):
             unknown.append(key)
         elif camera in keys:
-            raise ValueError(
+            raise InputError(
                 f"Both {keys[camera]!r} and {key!r} could be the camera {camera!r}:"
                 f" choose one by serving with --camera KEY={camera}."
             )
@@ -46,7 +46,7 @@ def assign(pictures: Mapping[str, Any], embodiment: Embodiment, chosen: Mapping[
             keys[camera] = key
     # A wrist view may be absent, but a picture left over may be that view under another name.
     if unknown and (missing := [camera for camera in embodiment.cameras if camera not in keys]):
-        raise ValueError(
+        raise InputError(
             f"Cannot tell whether {unknown} show the cameras {missing} of {embodiment.name}: send them by"
             " those names, or serve with --camera KEY=CAMERA (or --camera KEY= to drop one)."
         )

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from pydantic import ValidationError
 
+from thinkworld_episodes import InputError
+from thinkworld_policy.checkpoint.folders import locate_whole
 from thinkworld_policy.command import as_command
-from thinkworld_policy.folders import locate_whole
 from thinkworld_policy.serving.config import TOKEN_VARIABLE, ServerConfig
 
 if TYPE_CHECKING:
@@ -75,11 +76,11 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
         config = ServerConfig(**fields, cameras=dict(options.camera))
     except ValidationError as error:
         problem = error.errors()[0]
-        raise ValueError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from error
+        raise InputError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from error
     if options.seed < 0:
-        raise ValueError("--seed must be 0 or more.")
+        raise InputError("--seed must be 0 or more.")
     if options.protocol == "vla-eval" and config.idle_reset != ServerConfig().idle_reset:
-        raise ValueError("vla-eval marks its own episodes: leave out --idle-reset.")
+        raise InputError("vla-eval marks its own episodes: leave out --idle-reset.")
     # Loading can take minutes, so everything that can fail without it fails first.
     config.token()
     extra, modules = _NEEDS[options.protocol]
@@ -89,7 +90,7 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
         )
     folder = locate_whole(options.checkpoint, future_head=False)
 
-    from thinkworld_policy.runtime import Policy
+    from thinkworld_policy.inference.runtime import Policy
 
     policy = Policy.from_pretrained(
         folder,

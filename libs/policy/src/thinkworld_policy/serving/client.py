@@ -11,8 +11,8 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, W
 from websockets.protocol import State
 from websockets.sync.client import ClientConnection, connect
 
-from thinkworld_episodes import Embodiment, Observation
-from thinkworld_policy.checks import checked, checked_actions
+from thinkworld_episodes import Embodiment, InputError, Observation
+from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.serving.config import ServerConfig, checked_token, read_token
 from thinkworld_policy.serving.wire import VERSION, pack, unpack
 
@@ -49,7 +49,7 @@ class RemotePolicy:
                 self.close()
                 if Embodiment.model_validate(self._connect()["embodiment"]) != self.embodiment:
                     self.close()
-                    raise ValueError(f"{self.url} now serves another embodiment: make a new RemotePolicy.")
+                    raise InputError(f"{self.url} now serves another embodiment: make a new RemotePolicy.")
 
     def infer(
         self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
@@ -64,7 +64,7 @@ class RemotePolicy:
                 connection.send(data)
                 reply = connection.recv(self.timeout)
             if isinstance(reply, str):
-                raise ValueError(reply)
+                raise InputError(reply)
             self._begins = False
         return unpack(reply)["actions"]
 
@@ -91,7 +91,7 @@ class RemotePolicy:
         try:
             self._connection = self._stack.enter_context(connect(self.url, **options))
         except InvalidURI as error:
-            raise ValueError(f"{self.url} is not a server's address: write it as ws://HOST:PORT.") from error
+            raise InputError(f"{self.url} is not a server's address: write it as ws://HOST:PORT.") from error
         except InvalidStatus as error:
             reason = " ".join(bytes(error.response.body or b"")[:200].decode(errors="replace").split())
             raise ConnectionError(f"{self.url} answered {error.response.status_code}: {reason}") from error
@@ -100,9 +100,9 @@ class RemotePolicy:
         with self._talking() as connection:
             metadata = unpack(connection.recv(self.timeout))
             if "thinkworld" not in metadata:
-                raise ValueError(f"{self.url} is not thinkworld-serve: check the address.")
+                raise InputError(f"{self.url} is not thinkworld-serve: check the address.")
             if metadata["thinkworld"] != VERSION:
-                raise ValueError(
+                raise InputError(
                     f"{self.url} speaks version {metadata['thinkworld']}, not {VERSION}: upgrade ThinkWorld."
                 )
             return metadata

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from thinkworld_episodes import InputError
+
 TOKEN_VARIABLE = "THINKWORLD_TOKEN"
 
 
@@ -41,7 +43,7 @@ class ServerConfig(BaseModel):
         """What clients must present. Only a loopback address may go without."""
         token = read_token(self.token_file)
         if token is None and not _is_loopback(self.host):
-            raise ValueError(
+            raise InputError(
                 f"Other machines could reach {self.host or 'every address'}, so it needs a token:"
                 f" set {TOKEN_VARIABLE} or give --token-file."
             )
@@ -57,7 +59,7 @@ def read_token(file: Path | None = None) -> str | None:
 
 def checked_token(token: str, origin: str) -> str:
     if not re.fullmatch(r"[!-~]{16,512}", token):
-        raise ValueError(
+        raise InputError(
             f"The token in {origin} must be 16 to 512 ASCII characters with no spaces, and a file of it"
             " UTF-8: make one with `openssl rand -hex 16`."
         )

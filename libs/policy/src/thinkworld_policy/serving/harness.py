@@ -14,15 +14,15 @@ from vla_eval import specs
 from vla_eval.model_servers.base import ModelServer, SessionContext
 from vla_eval.model_servers.serve import _handle_connection
 
-from thinkworld_episodes import Observation
-from thinkworld_policy.history import History
+from thinkworld_episodes import InputError, Observation
+from thinkworld_policy.inference.history import History
 from thinkworld_policy.serving import libero
 from thinkworld_policy.serving.config import ServerConfig
 from thinkworld_policy.serving.layout import Layout
 from thinkworld_policy.serving.listener import Listener
 
 if TYPE_CHECKING:
-    from thinkworld_policy.runtime import Policy
+    from thinkworld_policy.inference.runtime import Policy
 
 
 @dataclass
@@ -46,7 +46,7 @@ class ThinkWorldServer(ModelServer):
         self._libero = libero.is_libero(policy.embodiment) and not ordered
         self._stride = self.config.steps_per_call or max(1, policy.embodiment.steps // 2)
         if self._stride > policy.embodiment.steps:
-            raise ValueError(f"A chunk has {policy.embodiment.steps} steps: --steps-per-call cannot be more.")
+            raise InputError(f"A chunk has {policy.embodiment.steps} steps: --steps-per-call cannot be more.")
         # By the context itself, because a client chooses its own session and episode ids.
         self._episodes: WeakKeyDictionary[SessionContext, _Episode] = WeakKeyDictionary()
         self._worker = ThreadPoolExecutor(1, "thinkworld-policy")
@@ -64,7 +64,7 @@ class ThinkWorldServer(ModelServer):
         if self._libero and "agentview" in obs.get("images", ()):
             return replace(observation, state=libero.dataset_state(observation.state))
         # Eight numbers are a quaternion pose in one benchmark and Euler angles in another.
-        raise ValueError(
+        raise InputError(
             "The harness does not say what this benchmark's state holds. If it is"
             f" {list(self.policy.embodiment.state_names)}, list them in its order with --state-order;"
             " if not, convert it in a subclass of ThinkWorldServer."
@@ -87,7 +87,7 @@ class ThinkWorldServer(ModelServer):
         episode = self._episodes.get(ctx)
         if episode is None:
             # The harness reconnects in mid-episode without a word.
-            raise ValueError("This connection has begun no episode, so it has no history: run it again.")
+            raise InputError("This connection has begun no episode, so it has no history: run it again.")
         observation = replace(self.observation(obs), time=ctx.step / self.policy.embodiment.fps)
         if not episode.plan:
             answer = self._worker.submit(episode.policy.infer, episode.history.recall(observation))

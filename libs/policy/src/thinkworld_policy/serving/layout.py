@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkworld_episodes import Embodiment, Observation
-from thinkworld_policy.checks import checked, checked_actions
+from thinkworld_episodes import Embodiment, InputError, Observation
+from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.serving.cameras import assign, short
 from thinkworld_policy.serving.config import ServerConfig
 
@@ -21,7 +21,7 @@ _OWN_KEYS = ("time", "history", "reset", "remaining", "committed")
 class Layout:
     def __init__(self, embodiment: Embodiment, config: ServerConfig) -> None:
         if unknown := sorted(set(config.cameras.values()) - {"", *embodiment.cameras}):
-            raise ValueError(f"{embodiment.name} has no camera {unknown}: use {list(embodiment.cameras)}.")
+            raise InputError(f"{embodiment.name} has no camera {unknown}: use {list(embodiment.cameras)}.")
         states = _order(config.state_order, embodiment.state_names, "state")
         actions = _order(config.action_order, embodiment.action_names, "action")
         self.embodiment = embodiment.model_copy(update={"state_names": states, "action_names": actions})
@@ -42,10 +42,10 @@ class Layout:
             self._check_arm_order(pictures, state)
         instruction = _only(fields, _INSTRUCTION_KEYS, self._config.prompt)
         if instruction is None:
-            raise ValueError("The request has no instruction: send `prompt`, or serve with --prompt.")
+            raise InputError("The request has no instruction: send `prompt`, or serve with --prompt.")
         history = fields.get("history", [])
         if not isinstance(history, list) and np.ndim(history) != 4:
-            raise ValueError("`history` must be a list of earlier main views, oldest first.")
+            raise InputError("`history` must be a list of earlier main views, oldest first.")
         observation = Observation(
             images=assign(pictures, self._trained, self._cameras),
             instruction=instruction.decode() if isinstance(instruction, bytes) else instruction,
@@ -79,7 +79,7 @@ class Layout:
             elif name in self._cameras or name in self._trained.cameras or _is_picture(name, value):
                 pictures[str(key)] = value
             elif name in fields:
-                raise ValueError(f"The request gives {name!r} under two keys: send it once.")
+                raise InputError(f"The request gives {name!r} under two keys: send it once.")
             elif value is not None:
                 fields[name] = value
         return pictures, fields
@@ -93,20 +93,20 @@ class Layout:
             self._check_droid()
             keys = _DROID_KEYS
         if missing := [key for key in keys if key not in fields]:
-            raise ValueError(f"The request has no {missing}, which --state-keys names: send them.")
+            raise InputError(f"The request has no {missing}, which --state-keys names: send them.")
         return np.concatenate([np.atleast_1d(fields[key]) for key in keys])
 
     def _check_droid(self) -> None:
         body, names = self.embodiment, self.embodiment.state_names
         # Eight numbers could as well be a pose and a gripper.
         if not (all("joint" in name for name in names[:-1]) and "gripper" in names[-1]):
-            raise ValueError(
+            raise InputError(
                 f"The request has joint and gripper positions, but the state of {body.name} is"
                 f" {list(names)}: send those as `state`, or name the keys that hold them with --state-keys."
             )
         # Joint positions executed as velocities would drive the arm at full speed.
         if not all(word in (body.control or "") for word in ("joint", "velocit")):
-            raise ValueError(
+            raise InputError(
                 f"openpi's DROID script executes joint velocities, but {body.name} has {body.control} control:"
                 f" set the robot to that, then serve with --state-keys {','.join(_DROID_KEYS)}."
             )
@@ -115,7 +115,7 @@ class Layout:
         by_position = not isinstance(state, Mapping) and not self._config.state_order
         aloha = any(short(key) == "cam_high" for key in pictures) and "cam_high" not in self._trained.cameras
         if aloha and by_position and "right" in self._trained.state_names[0]:
-            raise ValueError(
+            raise InputError(
                 f"ALOHA clients put the left arm first, but {self._trained.name} begins with"
                 f" {self._trained.state_names[0]!r}: serve with --state-order and --action-order."
             )
@@ -128,13 +128,13 @@ def _is_picture(name: str, value: Any) -> bool:
 def _only(fields: Mapping[str, Any], keys: Sequence[str], default: Any) -> Any:
     found = [key for key in keys if key in fields]
     if len(found) > 1:
-        raise ValueError(f"The request has both {' and '.join(found)}: send one of them.")
+        raise InputError(f"The request has both {' and '.join(found)}: send one of them.")
     return fields[found[0]] if found else default
 
 
 def _order(given: tuple[str, ...], trained: tuple[str, ...], kind: str) -> tuple[str, ...]:
     if given and (sorted(given) != sorted(trained) or len(set(given)) < len(given)):
-        raise ValueError(f"The {kind} order is {list(given)}: name each of {list(trained)} once.")
+        raise InputError(f"The {kind} order is {list(given)}: name each of {list(trained)} once.")
     return given or trained
 
 

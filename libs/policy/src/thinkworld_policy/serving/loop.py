@@ -12,7 +12,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from thinkworld_episodes import Embodiment, Observation
+from thinkworld_episodes import Embodiment, InputError, Observation
 
 _DELAYS_KEPT = 8
 """The next call is expected to take as long as the slowest of this many."""
@@ -108,7 +108,7 @@ class _Plan:
         body, actions = self._policy.embodiment, np.asarray(chunk, np.float32)
         shape = (body.steps, len(body.action_names))
         if actions.shape != shape or not np.isfinite(actions).all():
-            raise ValueError(
+            raise InputError(
                 f"The policy gave {list(actions.shape)} actions: they must be finite {list(shape)}."
             )
         self._chunk, self._start = actions, self._asked
@@ -133,7 +133,7 @@ def run_episode(
     """
     rate = policy.embodiment.fps if rate is None else rate
     if not rate > 0 or (max_steps is not None and max_steps < 1):
-        raise ValueError(f"The rate is {rate} and max_steps {max_steps}: both must be positive.")
+        raise InputError(f"The rate is {rate} and max_steps {max_steps}: both must be positive.")
     order = _channel_order(tuple(robot.action_names), policy.embodiment)
     period, steps, late, done = 1 / rate, 0, 0, False
     if abandoned := _ABANDONED.pop(id(policy), None):
@@ -168,7 +168,7 @@ def _channel_order(wanted: tuple[str, ...], embodiment: Embodiment) -> list[int]
     if wanted == names:
         return list(range(len(names)))
     if sorted(wanted) != sorted(set(names)):
-        raise ValueError(
+        raise InputError(
             f"The robot takes the actions {list(wanted)}, but {embodiment.name} gives {list(names)}:"
             " name the robot's channels as the checkpoint does."
         )

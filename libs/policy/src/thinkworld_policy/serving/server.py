@@ -18,7 +18,7 @@ from thinkworld_policy.serving.session import Session
 from thinkworld_policy.serving.wire import VERSION, pack, unpack
 
 if TYPE_CHECKING:
-    from thinkworld_policy.runtime import Policy
+    from thinkworld_policy.inference.runtime import Policy
 
 _MAX_ERROR = 2000
 _log = logging.getLogger(__name__)

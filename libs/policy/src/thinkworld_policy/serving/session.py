@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from thinkworld_episodes import Observation
+from thinkworld_episodes import InputError, Observation
 from thinkworld_policy.serving.config import ServerConfig
 from thinkworld_policy.serving.layout import Layout
 
 if TYPE_CHECKING:
-    from thinkworld_policy.runtime import Policy
+    from thinkworld_policy.inference.runtime import Policy
 
 _HOME = 0.2
 """A robot that one call brings this much closer to its first state is taken to have been reset."""
@@ -37,7 +37,7 @@ class Session:
         """`idle` is the seconds between our last reply and this request."""
         if "reset" in request:
             if not isinstance(request["reset"], int) or request["reset"] not in (0, 1):
-                raise ValueError("`reset` must be true or false.")
+                raise InputError("`reset` must be true or false.")
             self._sends_resets = True
             if request["reset"]:
                 self._reset()
@@ -52,7 +52,7 @@ class Session:
         if remaining is not None:
             remaining = self._layout.actions_in(remaining)
         if not isinstance(committed, int) or not 0 <= committed < 2**31:
-            raise ValueError("`committed` must be a whole number of steps, 0 or more.")
+            raise InputError("`committed` must be a whole number of steps, 0 or more.")
         self._introduce(request)
         if not self._sends_resets and (sign := self._sign_of_new_episode(observation)):
             self._forget(sign)

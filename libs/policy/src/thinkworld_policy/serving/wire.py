@@ -7,6 +7,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from thinkworld_episodes import InputError
+
 VERSION = 1
 """Of what our client and server say beyond openpi's protocol."""
 MAX_DEPTH = 8
@@ -23,7 +25,7 @@ def pack(message: Mapping[str, Any]) -> bytes:
 
 def unpack(data: bytes | str) -> dict[Any, Any]:
     if isinstance(data, str):
-        raise ValueError("Got a text frame: send each request as one binary frame of msgpack.")
+        raise InputError("Got a text frame: send each request as one binary frame of msgpack.")
     values = 0
 
     # One byte of msgpack can become a hundred of Python objects, so they are counted as they are made.
@@ -31,7 +33,7 @@ def unpack(data: bytes | str) -> dict[Any, Any]:
         nonlocal values
         values += len(container)
         if values > MAX_VALUES:
-            raise ValueError(f"it holds more than {MAX_VALUES} values")
+            raise InputError(f"it holds more than {MAX_VALUES} values")
         return container
 
     try:
@@ -45,12 +47,12 @@ def unpack(data: bytes | str) -> dict[Any, Any]:
         )
         _check_depth(message, MAX_DEPTH)
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
-        raise ValueError(
+        raise InputError(
             f"Cannot read the message ({str(error)[:200] or type(error).__name__}):"
             " send a msgpack map, with pictures as numpy arrays."
         ) from error
     if not isinstance(message, dict):
-        raise ValueError(f"The message is of type {type(message).__name__}: send a msgpack map.")
+        raise InputError(f"The message is of type {type(message).__name__}: send a msgpack map.")
     return message
 
 
@@ -59,7 +61,7 @@ def _encode(value: Any) -> Any:
         return dict(value)
     array = np.asarray(value)
     if not _NUMERIC.fullmatch(array.dtype.str):
-        raise ValueError(f"Cannot send a {type(value).__name__} of dtype {array.dtype}: use numbers.")
+        raise InputError(f"Cannot send a {type(value).__name__} of dtype {array.dtype}: use numbers.")
     if isinstance(value, np.generic):
         return value.item()
     return {b"__ndarray__": True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}
@@ -70,17 +72,17 @@ def _decode(fields: dict[Any, Any]) -> Any:
         return fields
     dtype, data, shape = fields.get(b"dtype"), fields.get(b"data"), fields.get(b"shape")
     if not isinstance(dtype, str) or not _NUMERIC.fullmatch(dtype):
-        raise ValueError("an array's dtype is not boolean, integer or floating")
+        raise InputError("an array's dtype is not boolean, integer or floating")
     if b"__npgeneric__" in fields and isinstance(data, int | float):
         return data
     if not isinstance(data, bytes) or not isinstance(shape, list):
-        raise ValueError("an array has no data or no shape")
+        raise InputError("an array has no data or no shape")
     return np.frombuffer(data, dtype).reshape(shape).copy()
 
 
 def _check_depth(value: Any, levels: int) -> None:
     if isinstance(value, dict | list):
         if levels == 0:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+            raise InputError(f"it is nested more than {MAX_DEPTH} deep")
         for child in value.values() if isinstance(value, dict) else value:
             _check_depth(child, levels - 1)

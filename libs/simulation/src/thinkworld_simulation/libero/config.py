@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from thinkworld_episodes import Embodiment
+from thinkworld_episodes import Embodiment, InputError
 from thinkworld_simulation.libero.start_states import read_start_states
 from thinkworld_simulation.libero.tasks import STEP_CAPS, TaskFiles, libero_tasks
 from thinkworld_simulation.opengl import load_mujoco
@@ -46,7 +46,7 @@ class LiberoConfig(BaseModel):
     def for_embodiment(cls, body: Embodiment, **settings: Any) -> Self:
         """Refuses a body that does not declare LIBERO's conventions, since its score would mean nothing."""
         if misfit := cls.misfit(body):
-            raise ValueError(
+            raise InputError(
                 f"{body.name} does not fit LIBERO, as {misfit}; train on LIBERO's data with the libero preset"
             )
         main, *wrist = body.cameras
@@ -86,9 +86,9 @@ class LiberoConfig(BaseModel):
 
     def check_tasks(self, tasks: Sequence[str]) -> None:
         if isinstance(tasks, str) or not tasks or libero_tasks(tasks) != list(tasks):
-            raise ValueError(f"tasks is {tasks!r}; give full names, such as those of libero_tasks(['goal'])")
+            raise InputError(f"tasks is {tasks!r}; give full names, such as those of libero_tasks(['goal'])")
         if twice := [task for task in tasks if tasks.count(task) > 1]:
-            raise ValueError(f"the task {twice[0]!r} is listed twice; name each task once")
+            raise InputError(f"the task {twice[0]!r} is listed twice; name each task once")
 
     def why_not(self, task: str) -> str | None:
         return TaskFiles(task, self.shift).why_not()
@@ -96,14 +96,14 @@ class LiberoConfig(BaseModel):
     def check_episodes(self, task: str, episodes: int) -> None:
         states = len(read_start_states(TaskFiles(task, self.shift).start_states))
         if episodes > states:
-            raise ValueError(
+            raise InputError(
                 f"{task} has {states} start states, and more would repeat; use up to {states} episodes"
             )
 
     def make(self, task: str) -> "LiberoEnvironment":
         self.check_tasks([task])
         if why := self.why_not(task):
-            raise ValueError(f"{task} cannot run: {why}")
+            raise InputError(f"{task} cannot run: {why}")
         self.mujoco_version()
         load_mujoco()
         from thinkworld_simulation.libero.environment import LiberoEnvironment
@@ -117,7 +117,7 @@ class LiberoConfig(BaseModel):
             version = "none"
         if not version.startswith("3.3."):
             # From 3.4 on, a task has been reported to fall from 98% to 12%.
-            raise ValueError(
+            raise InputError(
                 f"LIBERO's scores depend on MuJoCo's version, and this is {version}; run `pip install 'mujoco==3.3.*'`"
             )
         return version

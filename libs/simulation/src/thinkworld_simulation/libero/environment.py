@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkworld_episodes import InputError
 from thinkworld_episodes.types import Image
 from thinkworld_simulation.libero.config import CONTROL_RATE, LiberoConfig
 from thinkworld_simulation.libero.start_states import read_start_states
@@ -37,7 +38,7 @@ class LiberoEnvironment:
         gripper = simulator.robots[0].gripper
         gripper.current_action = np.zeros(gripper.dof)
         if len(start) != (width := len(simulator.get_sim_state())):
-            raise ValueError(
+            raise InputError(
                 f"{self._files.start_states} holds states of {len(start)} numbers, but its scene has {width};"
                 " fetch or generate both files again"
             )

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkworld_episodes import InputError
+
 _MAX_BYTES = 100_000_000
 
 
@@ -28,7 +30,7 @@ class _ArrayReader(pickle.Unpickler):
             return _Inert
         if (module, name) == ("_codecs", "encode"):  # How old pickles spell bytes.
             return lambda text, _: text.encode("latin-1")
-        raise ValueError(f"it asks for {module}.{name}")
+        raise InputError(f"it asks for {module}.{name}")
 
 
 def read_start_states(path: Path) -> NDArray[np.float64]:
@@ -37,7 +39,7 @@ def read_start_states(path: Path) -> NDArray[np.float64]:
         with zipfile.ZipFile(path) as archive:
             (member,) = (m for m in archive.infolist() if m.filename.endswith(("/data.pkl", ".npy")))
             if member.file_size > _MAX_BYTES:
-                raise ValueError(f"it holds over {_MAX_BYTES:,} bytes")
+                raise InputError(f"it holds over {_MAX_BYTES:,} bytes")
             content = io.BytesIO(archive.read(member))
         if member.filename.endswith(".npy"):
             states = np.load(content, allow_pickle=False)
@@ -46,7 +48,7 @@ def read_start_states(path: Path) -> NDArray[np.float64]:
             kind = dtype.state[1] + dtype.arguments[0]
             states = np.frombuffer(raw, kind).reshape(shape, order="F" if fortran else "C")
         if states.ndim != 2 or states.dtype.kind != "f" or not np.isfinite(states).all():
-            raise ValueError("it is not a table of finite numbers")
+            raise InputError("it is not a table of finite numbers")
     except (
         zipfile.BadZipFile,
         pickle.UnpicklingError,
@@ -55,5 +57,5 @@ def read_start_states(path: Path) -> NDArray[np.float64]:
         AttributeError,
         EOFError,
     ) as error:
-        raise ValueError(f"cannot read the start states in {path} ({error}); fetch the file again") from error
+        raise InputError(f"cannot read the start states in {path} ({error}); fetch the file again") from error
     return states.astype(np.float64)

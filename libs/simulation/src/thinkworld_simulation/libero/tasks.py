@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.shifts import SUFFIXES, Shift
 
 SUITES = {"spatial": "libero_spatial", "object": "libero_object", "goal": "libero_goal", "long": "libero_10"}
@@ -52,7 +53,7 @@ def libero_tasks(names: Sequence[str] = tuple(SUITES)) -> list[str]:
                 name, [each for tasks in suites.values() for each in tasks], 1
             )
             example = nearest[0] if nearest else "goal/0"
-            raise ValueError(
+            raise InputError(
                 f"LIBERO has no {name!r}; name a suite ({', '.join(SUITES)}) or a task, as {example}"
             )
         found += tasks
@@ -106,7 +107,7 @@ class TaskFiles:
     def _language(self) -> str:
         found = re.search(r"\(:language\s([^()]*)\)", self.problem.read_text("utf-8"))
         if found is None:
-            raise ValueError(f"{self.problem} has no instruction; fetch the file again")
+            raise InputError(f"{self.problem} has no instruction; fetch the file again")
         return " ".join(found[1].lower().split())  # As LIBERO's parser gives it.
 
     def _reworded(self) -> bool:

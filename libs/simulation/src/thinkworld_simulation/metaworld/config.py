@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.metaworld.shifts import why_not
 from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS, SKILLS
 from thinkworld_simulation.opengl import load_mujoco
@@ -87,19 +88,19 @@ class MetaWorldConfig(BaseModel):
 
     def check_tasks(self, tasks: Sequence[str]) -> None:
         if isinstance(tasks, str) or not tasks:
-            raise ValueError(f"tasks is {tasks!r}; give a list of names, such as ['reach', 'push']")
+            raise InputError(f"tasks is {tasks!r}; give a list of names, such as ['reach', 'push']")
         for task in tasks:
             if task not in INSTRUCTIONS | SKILLS:
                 nearest = difflib.get_close_matches(task, INSTRUCTIONS | SKILLS) or INSTRUCTIONS
-                raise ValueError(f"Meta-World has no task {task!r}; try {', '.join(nearest)}")
+                raise InputError(f"Meta-World has no task {task!r}; try {', '.join(nearest)}")
             if tasks.count(task) > 1:
-                raise ValueError(f"the task {task!r} is listed twice; name each task once")
+                raise InputError(f"the task {task!r} is listed twice; name each task once")
 
     def make(self, task: str, play: bool = False) -> "MetaWorldEnvironment":
         """With `play` the expert ignores the task, and moves at random in its scene."""
         self.check_tasks([task])
         if why := self.why_not(task):
-            raise ValueError(f"{task} cannot run under the {self.shift} shift: {why}")
+            raise InputError(f"{task} cannot run under the {self.shift} shift: {why}")
         _require_metaworld()
         load_mujoco()
         # Imported here because MuJoCo is optional, and reads its back end on import.

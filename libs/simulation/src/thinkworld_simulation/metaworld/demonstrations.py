@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
+from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import Stream, generator
 from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldConfig, View
 from thinkworld_simulation.metaworld.shifts import why_not
@@ -57,12 +58,12 @@ class RecordConfig(BaseModel):
     def _check_tasks(self) -> Self:
         MetaWorldConfig().check_tasks(self.tasks)
         if strays := [task for task in self.episodes_by_task if task not in self.tasks]:
-            raise ValueError(f"episodes_by_task names {strays}, which tasks does not; add or remove them")
+            raise InputError(f"episodes_by_task names {strays}, which tasks does not; add or remove them")
         if self.play and self.shifts != ("none",):
-            raise ValueError("play has no shifts; leave out one of the two")
+            raise InputError("play has no shifts; leave out one of the two")
         for task in self.tasks:
             if all(why_not(task, shift) for shift in self.shifts):
-                raise ValueError(f"none of the shifts applies to {task}; add the shift 'none'")
+                raise InputError(f"none of the shifts applies to {task}; add the shift 'none'")
         return self
 
     @property
@@ -104,7 +105,7 @@ class Demonstrator:
                 environment.reset(generator(Stream.RECORDING, self._seed, task, episode, attempt))
                 if demonstration := self._attempt(task, environment, noise, scale):
                     return demonstration
-        raise ValueError(
+        raise InputError(
             f"the expert for {task} failed in {_ATTEMPTS} scenes in a row; "
             f"raise max_steps from {self._config.max_steps} or leave the task out"
         )

@@ -1,0 +1,1 @@
+"""How a dataset's cameras and columns map onto an embodiment."""

@@ -1,0 +1,113 @@
+"""A source's index on disk: what a scan found, laid out so that a window costs two small reads.
+
+    episodes.npz    a few numbers per episode, and the spans of frames that can feed each target
+    records.jsonl   a line per episode: its name, instructions, and where its pictures are
+    rows.bin        a fixed-size row per frame: state, action, wrist poses; no pictures
+    times.bin       each frame's time, for videos whose rate may vary
+    skipped.jsonl   every skipped episode, with the reason
+    summary.json    counts and problems
+
+Only the first and the last are loaded, so opening costs time and memory by episodes, not frames.
+"""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from thinkworld_episodes.config import TARGETS
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.media.handles import held
+from thinkworld_episodes.types import Embodiment
+
+FLAGS: dict[str, int] = {target: 1 << bit for bit, target in enumerate(TARGETS)}
+
+
+def row_type(body: Embodiment, has_poses: bool) -> np.dtype[Any]:
+    return np.dtype(
+        [
+            ("flags", "<i4"),
+            ("text", "<i4"),
+            ("future", "<i4"),
+            ("state", "<f4", (len(body.state_names),)),
+            ("actions", "<f4", (len(body.action_names),)),
+            ("poses", "<f4", (body.hands * has_poses, 7)),
+            ("forward", "<f4", (3 * (has_poses and body.human),)),
+        ]
+    )
+
+
+class Record(NamedTuple):
+    name: str
+    clips: dict[str, Clip]
+    texts: Sequence[str]
+    answers: Sequence[str]
+
+
+class Summary(BaseModel):
+    episodes: int
+    frames: int
+    """These two count all that the source lists, usable or not."""
+    skipped: int
+    seconds: float
+    problems: list[str]
+    """The reasons for skipping come first."""
+
+
+class Index:
+    def __init__(self, folder: Path, dtype: np.dtype[Any]) -> None:
+        self.folder, self.dtype = folder, dtype
+        self.version = folder.name
+        self._build = self.version, (folder / "summary.json").stat().st_mtime_ns
+        self.summary = Summary.model_validate_json((folder / "summary.json").read_bytes())
+        with (folder / "episodes.npz").open("rb") as file, np.load(file) as arrays:
+            self.starts: NDArray[np.int64] = arrays["starts"]
+            """Each episode's first row, and then the number of rows."""
+            self.draws: NDArray[np.float64] = arrays["draws"]
+            """A number in [0, 1) that each episode's name fixes, for the validation split."""
+            self.spans: dict[str, NDArray[np.int64]] = {target: arrays[target] for target in TARGETS}
+            self._offsets = arrays["offsets"]
+        rows, times, records, _ = (
+            (folder / name).stat().st_size
+            for name in ("rows.bin", "times.bin", "records.jsonl", "skipped.jsonl")
+        )
+        self.has_times, frames = times > 0, int(self.starts[-1])
+        if rows != frames * dtype.itemsize or times not in (0, 8 * frames) or records != self._offsets[-1]:
+            raise InputError(f"The index {folder} is cut short: delete it.")
+
+    def __hash__(self) -> int:
+        return hash(self.version)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and other.folder == self.folder
+
+    def rows(self, start: int, stop: int) -> NDArray[Any]:
+        size = self.dtype.itemsize
+        return np.frombuffer(self._read("rows.bin", start * size, stop * size), self.dtype)
+
+    def times(self, start: int, stop: int) -> NDArray[np.float64]:
+        """Mapped, not read: a binary search touches a few pages however long the video is."""
+        return np.asarray(np.memmap(self.folder / "times.bin", "<f8", "r", 8 * start, (stop - start,)))
+
+    @lru_cache(2048)  # noqa: B019 - bounded, and an index is small
+    def record(self, episode: int) -> Record:
+        name, clips, texts, answers = json.loads(
+            self._read("records.jsonl", *self._offsets[episode : episode + 2])
+        )
+        return Record(name, {camera: Clip(*clip) for camera, clip in clips.items()}, texts, answers)
+
+    def skipped(self) -> dict[str, str]:
+        with (self.folder / "skipped.jsonl").open() as lines:
+            return dict(map(json.loads, lines))
+
+    def _read(self, name: str, start: int, stop: int) -> bytes:
+        # Read rather than mapped, so that a worker's resident memory stays flat.
+        file = held("index", (self._build, name), lambda: (self.folder / name).open("rb", buffering=0))
+        file.seek(start)
+        return file.read(stop - start)

@@ -1,0 +1,1 @@
+"""Which windows training draws, in what order, and how their values are scaled."""

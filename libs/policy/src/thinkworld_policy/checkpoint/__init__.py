@@ -1,0 +1,1 @@
+"""A checkpoint's manifest, files and location."""

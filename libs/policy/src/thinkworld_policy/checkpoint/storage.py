@@ -1,0 +1,148 @@
+"""A checkpoint is a folder of JSON and safetensors that needs no other download."""
+
+import hashlib
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+
+from action_expert import ActionExpert, ExpertConfig
+from future_imagination import FutureHead, ImaginationConfig
+from motion_tokenizer import MotionTokenizer
+from thinkworld_episodes import InputError, Statistics
+from thinkworld_policy.backbones import open_backbone, without_progress_bars
+from thinkworld_policy.checkpoint.folders import (
+    MANIFEST,
+    TOKENIZER,
+    damaged,
+    locate_whole,
+    own_files,
+    publish,
+    read_json,
+    read_manifest,
+)
+from thinkworld_policy.checkpoint.folders import locate as locate
+from thinkworld_policy.checkpoint.manifest import Manifest
+from thinkworld_policy.model.vla import ThinkWorld
+from thinkworld_policy.processing.vocabulary import Vocabulary
+
+
+def save_model(model: ThinkWorld, folder: str | Path) -> None:
+    """Writes a new folder, which appears only once it is whole."""
+    folder = Path(folder).expanduser()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} is not empty: save to a new folder.")
+    partial = folder.absolute().with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        with without_progress_bars(), _without_deepspeed():
+            model.backbone.vlm.save_pretrained(partial / "backbone")
+        model.expert.save_pretrained(partial / "expert")
+        model.future_head.save_pretrained(partial / "future_head")
+        model.processor.motion_tokenizer.save_pretrained(partial / "motion_tokenizer")
+        (partial / TOKENIZER).write_text(model.processor.vocabulary.tokenizer.to_str(), encoding="utf-8")
+        (partial / MANIFEST).write_text(model.manifest.model_dump_json(indent=1), encoding="utf-8")
+        publish(partial, folder)
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {folder} ({error}): free some disk space.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def load_manifest(folder: Path) -> Manifest:
+    fields = read_manifest(folder)
+    with _blaming(folder / MANIFEST):
+        manifest = Manifest.model_validate(fields)
+        for name in manifest.acts_for:
+            body, scales = manifest.embodiments.get(name), manifest.statistics.get(name, Statistics())
+            widths = [len(scale.low) if scale else 0 for scale in (scales.state, scales.actions)]
+            if (
+                body is None
+                or widths[0] not in (0, len(body.state_names))
+                or widths[1] != len(body.action_names)
+            ):
+                raise InputError(f"the channels and the statistics of {name} do not match")
+    return manifest
+
+
+def load_model(
+    source: str | Path, *, future_head: bool = True, dtype: torch.dtype = torch.float32, weights: bool = True
+) -> ThinkWorld:
+    """On the CPU, with the backbone in `dtype`. Without `weights` it is on the meta device, and none are fetched."""
+    folder = locate_whole(source, future_head=future_head, weights=weights)
+    manifest = load_manifest(folder)
+    motion_tokenizer = MotionTokenizer.from_pretrained(folder / "motion_tokenizer")
+    with _blaming(folder / TOKENIZER):
+        tokenizer = Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
+        stored = tokenizer.get_vocab_size()
+        vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
+    with nullcontext() if weights else torch.device("meta"):
+        with _blaming(folder / "backbone"):
+            backbone = open_backbone(folder.resolve() / "backbone", weights=weights, dtype=dtype, exact=True)
+        expert = _network(ActionExpert, ExpertConfig, folder / "expert", weights)
+        head = (
+            _network(FutureHead, ImaginationConfig, folder / "future_head", weights) if future_head else None
+        )
+
+    # Each part opens alone, so one that was copied from another model would go unnoticed.
+    sizes = {
+        TOKENIZER: (stored, backbone.language.embed_tokens.num_embeddings),
+        "motion_tokenizer": (len(vocabulary), stored),
+        "expert": (expert.config.context_width, backbone.kv_width),
+    }
+    if head is not None:
+        sizes["future_head"] = head.queries.shape, (manifest.future_queries, backbone.width)
+    for part, (found, needed) in sizes.items():
+        if found != needed:
+            raise damaged(folder / part, "it does not fit the other parts, so one of them is another model's")
+    return ThinkWorld(manifest, vocabulary, motion_tokenizer, backbone, expert, head).eval()
+
+
+def policy_digest(folder: Path) -> str:
+    """Of all that decides an action, so that a checkpoint may move but not change."""
+    digest, names = hashlib.sha256(), own_files(folder)
+    for name in MANIFEST, TOKENIZER, *(name for name in names if name.startswith(("backbone/", "expert/"))):
+        with (folder / name).open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _network(kind: Any, config: type[BaseModel], folder: Path, weights: bool) -> Any:
+    if weights:
+        return kind.from_pretrained(folder)
+    with _blaming(folder / "config.json"):
+        return kind(config.model_validate(read_json(folder / "config.json").get("config")))
+
+
+@contextmanager
+def _without_deepspeed() -> Iterator[None]:
+    """transformers imports an installed DeepSpeed to save any model, which takes seconds and prints warnings."""
+    if "deepspeed" in sys.modules:
+        yield
+        return
+    sys.modules["deepspeed"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["deepspeed"]
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    """transformers and tokenizers meet a wrong file with errors of any type."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise damaged(path, ": ".join([*map(str, first["loc"][-1:]), first["msg"]])) from error
+    except Exception as error:
+        if isinstance(error, MemoryError | ImportError) or "can't allocate" in str(error):
+            raise
+        raise damaged(path, error.__cause__ or error) from error

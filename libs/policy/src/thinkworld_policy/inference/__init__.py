@@ -1,0 +1,1 @@
+"""The deployed policy: from a live observation to a chunk of actions."""

@@ -1,0 +1,86 @@
+"""A policy refuses an observation that it could misread, rather than move a robot."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinkworld_episodes import Embodiment, Image, InputError, Observation
+from thinkworld_episodes.media.sizes import shrunk
+
+MAX_SIDE = 8192
+MAX_INSTRUCTION = 10_000
+
+
+def checked(observation: Observation, embodiment: Embodiment, max_side: int | None = None) -> Observation:
+    """The observation as the readers would have given it, or a ValueError that names what is wrong."""
+    if not isinstance(observation, Observation) or not isinstance(observation.images, Mapping):
+        raise InputError("Pass Observation(images={camera: picture}, instruction=..., state=...).")
+    needed = {embodiment.cameras[0], *(set(embodiment.cameras) - set(embodiment.wrist_cameras))}
+    if not needed <= set(observation.images) <= set(embodiment.cameras):
+        raise InputError(
+            f"The observation has the cameras {list(observation.images)}, but {embodiment.name} was trained"
+            f" with {list(embodiment.cameras)}: give those, by those names. Only wrist views may be left out."
+        )
+    instruction, time = observation.instruction, observation.time
+    if not isinstance(instruction, str) or not instruction.strip() or len(instruction) > MAX_INSTRUCTION:
+        raise InputError(f"The instruction must be text of 1 to {MAX_INSTRUCTION} characters.")
+    if time is not None and not (isinstance(time, int | float | np.number) and 0 <= time < math.inf):
+        raise InputError(f"The time is {time!r}: give the seconds since the episode began.")
+    history = tuple(_image(image, "a history frame", max_side) for image in observation.history)
+    if len({frame.shape for frame in history}) > 1:
+        raise InputError("The history frames differ in size: give frames of the main camera alone.")
+    return replace(
+        observation,
+        images={
+            name: _image(image, f"camera {name!r}", max_side) for name, image in observation.images.items()
+        },
+        history=history,
+        state=_state(observation.state, embodiment),
+    )
+
+
+def checked_actions(value: Any, embodiment: Embodiment) -> NDArray[np.float32]:
+    actions, channels = np.asarray(value), len(embodiment.action_names)
+    if actions.size == 0:
+        return np.zeros((0, channels), dtype=np.float32)
+    if actions.dtype.kind not in "fiu" or actions.shape[1:] != (channels,) or not np.isfinite(actions).all():
+        raise InputError(
+            f"The remaining actions are {actions.dtype} {list(actions.shape)}: give finite [steps, {channels}]."
+        )
+    return actions.astype(np.float32)
+
+
+def _image(value: Any, name: str, max_side: int | None) -> Image:
+    image = np.asarray(value)
+    if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3:
+        raise InputError(
+            f"The picture of {name} is {image.dtype} {list(image.shape)}: give uint8 RGB [height, width, 3]."
+        )
+    if not all(8 <= side <= MAX_SIDE for side in image.shape[:2]):
+        raise InputError(
+            f"The picture of {name} is {list(image.shape)}: each side must be 8 to {MAX_SIDE} pixels."
+        )
+    return shrunk(image, max_side)
+
+
+def _state(value: Any, embodiment: Embodiment) -> NDArray[np.float32] | None:
+    names = embodiment.state_names
+    if value is None and not names:
+        return None
+    wanted = f"{embodiment.name} needs {len(names)} numbers, {list(names)}"
+    if value is None:
+        raise InputError(f"The observation has no state: {wanted}.")
+    if isinstance(value, Mapping):
+        if sorted(value, key=str) != sorted(names):
+            raise InputError(f"The state has the channels {list(value)}: {wanted}.")
+        value = [value[name] for name in names]
+    state = np.asarray(value)
+    if state.dtype.kind not in "fiu" or state.shape != (len(names),):
+        raise InputError(f"The state is {state.dtype} {list(state.shape)}: {wanted}.")
+    if broken := [name for name, number in zip(names, state, strict=True) if not np.isfinite(number)]:
+        raise InputError(f"The state is not finite in {broken}: check those sensors.")
+    return state.astype(np.float32)

@@ -1,0 +1,120 @@
+"""A new model from a config and a description of its data."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from action_expert import ActionExpert, ExpertConfig
+from future_imagination import FutureHead, ImaginationConfig, TargetConfig
+from motion_tokenizer import MotionTokenizer
+from thinkworld_episodes import Embodiment, InputError, Statistics
+from thinkworld_policy.backbones import open_backbone, open_text_tokenizer
+from thinkworld_policy.backbones.base import Backbone
+from thinkworld_policy.backbones.scratch import ScratchConfig, scratch_backbone, scratch_tokenizer, waves
+from thinkworld_policy.checkpoint.folders import require_hub
+from thinkworld_policy.checkpoint.manifest import Manifest
+from thinkworld_policy.model.vla import ThinkWorld
+from thinkworld_policy.processing.processor import PromptConfig
+from thinkworld_policy.processing.vocabulary import STATE_BINS, Vocabulary
+
+Config = TypeVar("Config", bound=BaseModel)
+
+
+class ModelConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    backbone: str | ScratchConfig = "Qwen/Qwen3-VL-2B-Instruct"
+    """A hub id or folder of a Qwen3-VL or SmolVLM2, or the sizes of a Qwen3-VL to train from scratch."""
+    random_weights: bool = False
+    """Take only the named backbone's architecture and tokenizer."""
+    prompt: PromptConfig = PromptConfig()
+    future: ImaginationConfig = ImaginationConfig()
+    target: TargetConfig = TargetConfig()
+    expert: ExpertConfig = ExpertConfig()
+    expert_weights: str | None = None
+    """A MolmoAct2 hub id or folder to start the expert from."""
+
+    @field_validator("backbone", mode="before")
+    @classmethod
+    def _a_table_is_sizes(cls, value: Any) -> Any:
+        # Left to the union, a misspelt size would be reported as "should be a string".
+        return ScratchConfig.model_validate(value) if isinstance(value, Mapping) else value
+
+
+def build_model(
+    config: ModelConfig,
+    motion_tokenizer: MotionTokenizer,
+    embodiments: Mapping[str, Embodiment],
+    statistics: Mapping[str, Statistics],
+    instructions: Iterable[str] = (),
+) -> ThinkWorld:
+    """Random weights come from torch's global generator. Only a scratch backbone reads `instructions`."""
+    if isinstance(config.backbone, ScratchConfig):
+        frames = config.prompt.history_frames
+        tokenizer = scratch_tokenizer(config.backbone, instructions, embodiments.values(), frames)
+        backbone: Backbone = scratch_backbone(config.backbone, tokenizer)
+    else:
+        backbone = open_backbone(config.backbone, weights=not config.random_weights)
+        tokenizer = open_text_tokenizer(config.backbone)
+    known = tokenizer.get_vocab_size()
+    vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
+    _grow_vocabulary(backbone, known, vocabulary, motion_tokenizer.digits)
+
+    head = FutureHead(_derive(config.future, input_width=backbone.width, **config.target.shape()._asdict()))
+    with torch.no_grad():
+        head.queries.copy_(
+            backbone.language.embed_tokens.weight[:known].std() * torch.randn_like(head.queries)
+        )
+    manifest = Manifest(
+        prompt=config.prompt,
+        target=config.target,
+        future_queries=config.future.queries,
+        embodiments=dict(embodiments),
+        statistics=dict(statistics),
+        pretrained=isinstance(config.backbone, str) and not config.random_weights,
+    )
+    return ThinkWorld(manifest, vocabulary, motion_tokenizer, backbone, _expert(config, backbone), head)
+
+
+def _derive(config: Config, **sizes: int) -> Config:
+    for name, size in sizes.items():
+        if name in config.model_fields_set and getattr(config, name) != size:
+            raise InputError(
+                f"{name} is {getattr(config, name)}, but the other parts need {size}: leave it out."
+            )
+    return config.model_copy(update=sizes)
+
+
+def _expert(config: ModelConfig, backbone: Backbone) -> ActionExpert:
+    wanted = _derive(config.expert, context_width=backbone.kv_width)
+    if config.expert_weights is None:
+        return ActionExpert(wanted)
+    require_hub(config.expert_weights)
+    expert = ActionExpert.from_molmoact2(
+        config.expert_weights, **config.expert.model_dump(exclude_unset=True)
+    )
+    if expert.config.context_width != backbone.kv_width:
+        raise InputError(
+            f"{config.expert_weights} reads keys of width {expert.config.context_width}, but this backbone's"
+            f" are {backbone.kv_width} wide: leave model.expert_weights out."
+        )
+    return expert
+
+
+@torch.no_grad()
+def _grow_vocabulary(backbone: Backbone, known: int, vocabulary: Vocabulary, digits: range) -> None:
+    """Initialises every row after the first `known`, spare rows that a backbone came with included."""
+    vlm = backbone.vlm
+    vlm.resize_token_embeddings(len(vocabulary), mean_resizing=False)
+    inputs, outputs = vlm.get_input_embeddings().weight, vlm.get_output_embeddings().weight
+    for table in (inputs,) if inputs is outputs else (outputs, inputs):
+        mean, spread = table[:known].mean(0), table[:known].std(0)
+        table[known:] = mean + spread * torch.randn_like(table[known:])
+        # Neighbouring digits, like the state's bins, start out alike: what is learnt of one carries over.
+        if digits:
+            rows = [vocabulary.motions[digit] for digit in digits]
+            table[rows] = mean + spread * waves(len(digits), backbone.width, most_cycles=4)
+    states = slice(vocabulary.states.start, vocabulary.states.stop)
+    inputs[states] = mean + spread * waves(STATE_BINS, backbone.width, most_cycles=4)

@@ -1,0 +1,1 @@
+"""From observations and samples to prompts, examples and batches."""

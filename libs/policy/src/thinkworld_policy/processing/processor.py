@@ -1,0 +1,201 @@
+"""From an observation to a prompt and from a sample to an example: one path for training and deployment."""
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from motion_tokenizer import MotionTokenizer, actor_frame, wrist_deltas
+from thinkworld_episodes import (
+    Embodiment,
+    Image,
+    InputError,
+    Observation,
+    Sample,
+    Scale,
+    Statistics,
+    WristPath,
+)
+from thinkworld_policy.backbones.base import ChatFormat
+from thinkworld_policy.processing.augmentation import Augmentation, AugmentationConfig
+from thinkworld_policy.processing.batch import Example, Frame, Turn
+from thinkworld_policy.processing.prompt import Picture, Piece, Prompt, lay_out
+from thinkworld_policy.processing.template import instruction_text
+from thinkworld_policy.processing.vocabulary import STATE_BINS, Vocabulary
+
+ALL_TARGETS = frozenset({"wrists", "future", "actions", "answer"})
+_REMEMBERED_CODS = 50_000
+
+
+class PromptConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    min_pixels: PositiveInt = 4096
+    image_pixels: PositiveInt = 200_704
+    """The largest area of a current view. The aspect ratio is kept."""
+    history_pixels: PositiveInt = 50_176
+    history_frames: int = Field(16, ge=0)
+    max_tokens: PositiveInt = 2048
+    """Of the prompt and the assistant's turn together."""
+    blind: bool = False
+    """Blanks every picture in the prompt, in training and deployment: the baseline that cannot see."""
+
+
+class TooLongError(InputError):
+    """The sequence has more than `max_tokens` tokens. Cutting it would cut its supervision."""
+
+
+def motion_of(wrists: WristPath) -> NDArray[np.floating]:
+    """Wrist deltas in the robot's base frame or, for a person, the actor frame."""
+    if wrists.forward is None or wrists.up is None:
+        return wrist_deltas(wrists.poses)
+    return wrist_deltas(wrists.poses, actor_frame(wrists.forward, wrists.up))
+
+
+@dataclass(frozen=True)
+class Processor:
+    """Holds no weights, so that it travels cheaply to data-loader workers."""
+
+    config: PromptConfig
+    chat: ChatFormat
+    motion_tokenizer: MotionTokenizer
+    statistics: Mapping[str, Statistics]
+    future_queries: int
+    future_size: int
+    """The side of the DINO target's input."""
+    _cods: dict[bytes, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.chat.vocabulary
+
+    def prompt(self, observation: Observation, embodiment: Embodiment) -> Prompt:
+        """The paper's prompt: history, the current views that are present, then the text."""
+        history = observation.history[max(0, len(observation.history) - self.config.history_frames) :]
+        state = self._state_tokens(observation.state, embodiment)
+        text = instruction_text(observation.instruction, embodiment, state, len(history))
+        media = self._media(history, observation, embodiment)
+        return self._within_limit(lay_out(self.chat.user_turn([*media, *text]), self.vocabulary))
+
+    def example(
+        self,
+        sample: Sample,
+        seed: int,
+        targets: Collection[str] = ALL_TARGETS,
+        augmentation: AugmentationConfig | None = None,
+    ) -> Example:
+        """Prepares those of `targets` that the sample has. The result depends on the arguments alone."""
+        observation, embodiment, distortion = sample.observation, sample.embodiment, None
+        if augmentation:
+            rng = np.random.default_rng(seed)
+            observation = _drop_inputs(observation, embodiment, augmentation, rng)
+            distortion = augmentation.draw(rng)
+
+        current = future = actions = None
+        if sample.answer is not None:
+            prompt, turn = self._question(observation, embodiment, sample.answer)
+            distortion = distortion and distortion.without_geometry()
+        else:
+            prompt = self.prompt(observation, embodiment)
+            if "future" in targets and sample.future is not None:
+                future = self._frame(sample.future, sample.future_id, distortion)
+            if "current" in targets and future:
+                current = self._frame(
+                    observation.images[embodiment.cameras[0]], sample.current_id, distortion
+                )
+            turn = self._thought(sample.wrists if "wrists" in targets else None, imagine=future is not None)
+        if "actions" in targets and sample.actions is not None:
+            actions = self.scale(embodiment, "actions").normalize(sample.actions)
+
+        self._within_limit(prompt, len(turn.ids))
+        pixels = tuple(picture.pixels(distortion) for picture in prompt.pictures)
+        window = (embodiment.steps, 6 * embodiment.hands)
+        return Example(prompt, pixels, turn, window, current, future, actions, seed)
+
+    def scale(self, embodiment: Embodiment, kind: str) -> Scale:
+        """The statistics of an embodiment's `state` or `actions`."""
+        scale = getattr(self.statistics.get(embodiment.name), kind, None)
+        if scale is None:
+            raise InputError(
+                f"The model has no {kind} statistics for {embodiment.name!r}: train it on such data."
+            )
+        return scale
+
+    def _state_tokens(self, state: NDArray[np.floating] | None, embodiment: Embodiment) -> list[int]:
+        if state is None:
+            return []
+        bins = np.rint((self.scale(embodiment, "state").normalize(state) + 1) / 2 * (STATE_BINS - 1))
+        ids = (bins.astype(np.int64) + self.vocabulary.states.start).tolist()
+        return [self.vocabulary.id("<state_start>"), *ids, self.vocabulary.id("<state_end>")]
+
+    def _media(
+        self, history: Sequence[Image], observation: Observation, embodiment: Embodiment
+    ) -> list[Piece]:
+        config = self.config
+        views = [observation.images[name] for name in embodiment.cameras if name in observation.images]
+        if config.blind:
+            history, views = tuple(map(np.zeros_like, history)), list(map(np.zeros_like, views))
+        pieces: list[Piece] = []
+        if history:
+            size = self.chat.size(history[0], config.min_pixels, config.history_pixels)
+            pieces += self.chat.video(history, size, embodiment.history_rate)
+        for view in views:
+            pieces += self.chat.image(view, self.chat.size(view, config.min_pixels, config.image_pixels))
+        return pieces
+
+    def _thought(self, wrists: WristPath | None, *, imagine: bool) -> Turn:
+        queries = range(-1, -1 - self.future_queries, -1) if imagine else ()
+        vocabulary = self.vocabulary
+        if wrists is None:
+            return Turn([vocabulary.think, vocabulary.end_think, *queries] if imagine else [])
+        cod = self._cod(wrists)
+        return Turn([vocabulary.think, *cod, vocabulary.end_think, *queries], supervised=len(cod) + 1)
+
+    def _cod(self, wrists: WristPath) -> list[int]:
+        """Remembered by the path's content, since a small dataset is passed over many times."""
+        parts = [
+            np.asarray(x, np.float64) for x in (wrists.poses, wrists.forward, wrists.up) if x is not None
+        ]
+        key = blake2b(b"".join(b"%a%b" % (x.shape, x.tobytes()) for x in parts), digest_size=16).digest()
+        if (cod := self._cods.get(key)) is None:
+            cod = [self.vocabulary.motions[i] for i in self.motion_tokenizer.encode(motion_of(wrists))[0]]
+            if len(self._cods) < _REMEMBERED_CODS:
+                self._cods[key] = cod
+        return cod
+
+    def _question(self, observation: Observation, embodiment: Embodiment, answer: str) -> tuple[Prompt, Turn]:
+        media = self._media(observation.history, observation, embodiment)
+        whole = lay_out(self.chat.user_turn([*media, observation.instruction]), self.vocabulary)
+        # Only a turn's tokens predict anything, so the prompt's last token opens the turn.
+        ids = [int(whole.ids[-1]), *lay_out(self.chat.answer(answer), self.vocabulary).ids.tolist()]
+        return replace(whole, ids=whole.ids[:-1], positions=whole.positions[:, :-1]), Turn(ids, len(ids) - 1)
+
+    def _frame(self, image: Image, name: Hashable, distortion: Augmentation | None) -> Frame:
+        # The aspect ratio stays until DINO squares it, so that a rotation matches the prompt's.
+        shrink = min(1.0, self.future_size / min(image.shape[:2]))
+        size = round(image.shape[0] * shrink), round(image.shape[1] * shrink)
+        return Frame(Picture((image,), size).pixels(distortion)[0], None if distortion else name)
+
+    def _within_limit(self, prompt: Prompt, turn_tokens: int = 0) -> Prompt:
+        tokens = len(prompt.ids) + turn_tokens
+        if tokens > self.config.max_tokens:
+            raise TooLongError(
+                f"The sequence has {tokens} tokens, over the model's prompt.max_tokens of"
+                f" {self.config.max_tokens}: shorten the text, or train with a higher limit or fewer pixels."
+            )
+        return prompt
+
+
+def _drop_inputs(
+    observation: Observation, embodiment: Embodiment, config: AugmentationConfig, rng: np.random.Generator
+) -> Observation:
+    if rng.random() < config.state_dropout:
+        observation = replace(observation, state=None)
+    if rng.random() < config.wrist_dropout:
+        hidden = set(embodiment.wrist_cameras) - {embodiment.cameras[0]}
+        images = {name: image for name, image in observation.images.items() if name not in hidden}
+        observation = replace(observation, images=images)
+    return observation

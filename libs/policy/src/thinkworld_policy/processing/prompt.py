@@ -1,0 +1,103 @@
+"""One prompt: token ids, their positions, and the pictures that fill its visual tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+from thinkworld_episodes import Image
+from thinkworld_policy.processing.augmentation import Augmentation
+from thinkworld_policy.processing.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Frames that the vision tower encodes together. Pixels are made on demand, so a cache can skip them."""
+
+    frames: tuple[Image, ...]
+    size: tuple[int, int]
+
+    def pixels(self, augmentation: Augmentation | None = None) -> Tensor:
+        """uint8 `[frames, 3, height, width]`."""
+        # The permuted view of a channels-last array resizes fastest.
+        frames = torch.from_numpy(np.array(self.frames).transpose(0, 3, 1, 2))
+        if augmentation is None:
+            return resize(frames, self.size)
+        return augmentation.distort(resize(augmentation.crop(frames), self.size))
+
+
+def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
+    """Antialiased bicubic, as transformers' processors resize."""
+    if frames.shape[-2:] == size:
+        return frames
+    if frames.is_cpu:
+        return F.interpolate(frames, size, mode="bicubic", antialias=True)
+    # Only the CPU has a kernel for bytes. It resizes across and then down, and rounds after each pass.
+    exact = frames.to(torch.float32, memory_format=torch.contiguous_format)
+    for after in (frames.shape[-2], size[1]), size:
+        exact = F.interpolate(exact, after, mode="bicubic", antialias=True).round_().clamp_(0, 255)
+    return exact.byte()
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The run of placeholder tokens that a picture's features replace."""
+
+    picture: Picture
+    token: int
+    rows: int
+    columns: int
+
+
+Piece = str | int | Grid
+"""Plain text, a control token's id, or a picture."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: NDArray[np.int64]
+    """`[tokens]`."""
+    positions: NDArray[np.int64]
+    """`[3, tokens]`: time, row and column. Text counts up on all three."""
+    pictures: tuple[Picture, ...]
+    spans: tuple[range, ...]
+    """Where in `ids` each picture's tokens lie."""
+
+
+def lay_out(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Prompt:
+    """Tokenizes neighbouring texts as one, as a tokenizer given the whole string would."""
+    ids: list[int] = []
+    grids: list[tuple[range, int]] = []
+    pictures, text = [], ""
+    for piece in pieces:
+        if isinstance(piece, str):
+            text += piece
+            continue
+        if text:
+            ids += vocabulary.encode(text)
+            text = ""
+        if isinstance(piece, Grid):
+            grids.append((range(len(ids), len(ids) + piece.rows * piece.columns), piece.columns))
+            pictures.append(piece.picture)
+            ids += [piece.token] * (piece.rows * piece.columns)
+        else:
+            ids.append(piece)
+    ids += vocabulary.encode(text)
+    positions = _positions(len(ids), tuple(grids)).copy()
+    return Prompt(np.array(ids, np.int64), positions, tuple(pictures), tuple(span for span, _ in grids))
+
+
+@lru_cache(512)
+def _positions(tokens: int, grids: tuple[tuple[range, int], ...]) -> NDArray[np.int64]:
+    """From each grid's span and number of columns. Prompts have few layouts."""
+    positions = np.arange(tokens, dtype=np.int64)[None].repeat(3, axis=0)
+    for span, columns in grids:
+        row, column = np.divmod(np.arange(len(span)), columns)
+        positions[:, span.start : span.stop] = positions[0, span.start] + np.array([0 * row, row, column])
+        positions[:, span.stop :] -= len(span) - max(len(span) // columns, columns)
+    return positions
