@@ -8,8 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-HUB_ID = re.compile(
-    r"(?:hf://datasets/|https://huggingface\.co/datasets/)?(?P<id>\w[\w.-]*/\w[\w.-]*)/?(?:@(?P<revision>[\w./-]+))?"
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+"""A plain `owner/name` on the Hugging Face hub. Use it with `fullmatch`."""
+HUB_DATASET = re.compile(
+    r"(?:hf://datasets/|https://huggingface\.co/datasets/)?"
+    rf"(?P<id>{HUB_ID.pattern})/?(?:@(?P<revision>[\w./-]+))?",
+    re.ASCII,
 )
 FILE_SUFFIXES = (".json", ".jsonl", ".hdf5", ".h5", ".mp4", ".mov", ".zarr")
 
@@ -29,7 +33,7 @@ def hub_dataset(text: str) -> re.Match[str] | None:
     """The `id` and `revision` that `text` names, or None for a path that exists. Anything else is refused."""
     if Path(text).expanduser().exists():
         return None
-    if not (named := HUB_ID.fullmatch(text)) or text.lower().endswith(FILE_SUFFIXES):
+    if not (named := HUB_DATASET.fullmatch(text)) or text.lower().endswith(FILE_SUFFIXES):
         raise FileNotFoundError(
             f"{text} does not exist: give a folder, a file, or a hub dataset as owner/name."
         )

@@ -62,6 +62,36 @@ class Source:
         return len(self.index.draws)
 
     @cached_property
+    def episode_names(self) -> tuple[str, ...]:
+        """The name of each usable episode, in the order that `sample` counts them.
+
+        These are the names that `inspect` prints and `exclude` takes, such as "episode 7" or "day1/cup.mp4".
+        """
+        return tuple(self.index.names())
+
+    def identity(self) -> dict[str, Any]:
+        """Describes the content, so that a resumed run can refuse changed data and name the change.
+
+        A dataset that is copied, moved or touched keeps its identity, and so does one opened by a later
+        release. The digests are computed while indexing, so this call reads no file.
+
+        Returns:
+            JSON values by the name of what they describe: `cameras`, `state channels`, `action channels`,
+            `fps`, the usable `episodes` and `frames`, and short digests of the `instructions`, the
+            `state and actions`, the `wrist poses` and the `images`. Images are judged by their stored size
+            and sampled bytes, so a video that is encoded again counts as changed.
+        """
+        return {
+            "cameras": list(self.embodiment.cameras),
+            "state channels": list(self.embodiment.state_names),
+            "action channels": list(self.embodiment.action_names),
+            "fps": float(self.embodiment.fps),
+            "episodes": self.episodes,
+            "frames": int(self.index.starts[-1]),
+            **self.index.summary.digests,
+        }
+
+    @cached_property
     def targets(self) -> frozenset[str]:
         """What at least one window can feed."""
         return frozenset(t for t in TARGETS if len(self.index.spans[t]) and t not in self.config.withhold)

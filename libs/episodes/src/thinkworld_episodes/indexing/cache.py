@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 # Part of every key, so that versions of this library never read each other's files.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 
 
 def cache_folder() -> Path:

@@ -58,6 +58,8 @@ class Summary(BaseModel):
     seconds: float
     problems: list[str]
     """The reasons for skipping come first."""
+    digests: dict[str, str] = {}
+    """Of the content: see `identity.py`."""
 
 
 class Index:
@@ -101,6 +103,10 @@ class Index:
             self._read("records.jsonl", *self._offsets[episode : episode + 2])
         )
         return Record(name, {camera: Clip(*clip) for camera, clip in clips.items()}, texts, answers)
+
+    def names(self) -> list[str]:
+        with (self.folder / "records.jsonl").open() as lines:
+            return [json.loads(line)[0] for line in lines]
 
     def skipped(self) -> dict[str, str]:
         with (self.folder / "skipped.jsonl").open() as lines:

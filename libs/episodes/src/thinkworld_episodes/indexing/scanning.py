@@ -21,6 +21,7 @@ from tqdm import tqdm
 from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.embodiments.layout import Layout
 from thinkworld_episodes.indexing.cache import cache_folder, digest, fingerprint, writing_in
+from thinkworld_episodes.indexing.identity import ContentDigests
 from thinkworld_episodes.indexing.index import FLAGS, Index, Summary, row_type
 from thinkworld_episodes.indexing.labels import is_blank, label, remarks
 from thinkworld_episodes.readers.contract import Episode, Problem, Reader, Unusable
@@ -50,7 +51,7 @@ def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig)
         draft.mkdir()
         found = reader.scan(layout.keys, layout.embodiment.cameras)
         progress = tqdm(found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None)
-        _write(draft, _labelled(progress, layout, config), layout.embodiment.fps)
+        _write(draft, _labelled(progress, layout, config), layout.embodiment.fps, reader.root)
         draft.rename(folder)
     return Index(folder, dtype)
 
@@ -129,7 +130,10 @@ class _Tally:
         return [line.encode(errors="replace").decode() for line in lines]
 
 
-def _write(folder: Path, items: Iterable[tuple[Episode, NDArray[Any]] | Problem], fps: float) -> None:
+def _write(
+    folder: Path, items: Iterable[tuple[Episode, NDArray[Any]] | Problem], fps: float, root: Path
+) -> None:
+    digests = ContentDigests(root)
     starts, offsets, draws = array("q", [0]), array("q", [0]), array("d")
     spans = {target: array("q") for target in FLAGS}
     summary, tally = Summary(episodes=0, frames=0, skipped=0, seconds=0, problems=[]), _Tally()
@@ -148,6 +152,7 @@ def _write(folder: Path, items: Iterable[tuple[Episode, NDArray[Any]] | Problem]
                     print(json.dumps([item.name, f"{item.kind}: {item.detail}".rstrip(": ")]), file=skipped)
                 continue
             episode, rows = item
+            digests.add(episode, rows)
             for target, flag in FLAGS.items():
                 able = np.zeros(len(rows) + 2, bool)
                 able[1:-1] = rows["flags"] & flag
@@ -164,6 +169,7 @@ def _write(folder: Path, items: Iterable[tuple[Episode, NDArray[Any]] | Problem]
                 len(rows) / fps if episode.times is None else float(episode.times[-1]) + 1 / fps
             )
     summary.episodes, summary.problems = len(draws) + summary.skipped, tally.lines()
+    summary.digests = digests.result()
     arrays: dict[str, Any] = {
         target: np.array(edges, np.int64).reshape(-1, 2) for target, edges in spans.items()
     }
