@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from thinkworld_policy.model.generation import Thoughts as Thoughts
     from thinkworld_policy.model.generation import score as score
     from thinkworld_policy.model.generation import think as think
+    from thinkworld_policy.model.vla import ForwardPass as ForwardPass
     from thinkworld_policy.model.vla import ThinkWorld as ThinkWorld
     from thinkworld_policy.processing.augmentation import AugmentationConfig as AugmentationConfig
     from thinkworld_policy.processing.batch import Batch as Batch
+    from thinkworld_policy.processing.batch import Counts as Counts
     from thinkworld_policy.processing.batch import Example as Example
     from thinkworld_policy.processing.batch import collate as collate
     from thinkworld_policy.processing.batch import to_device as to_device
@@ -32,11 +34,11 @@ if TYPE_CHECKING:
 _NAMES = {
     "processing.augmentation": ("AugmentationConfig",),
     "backbones.scratch": ("ScratchConfig",),
-    "processing.batch": ("Batch", "Example", "collate", "to_device"),
+    "processing.batch": ("Batch", "Counts", "Example", "collate", "to_device"),
     "model.build": ("ModelConfig", "build_model"),
     "checkpoint.manifest": ("Manifest",),
     "checkpoint.storage": ("load_model", "save_model"),
-    "model.vla": ("ThinkWorld",),
+    "model.vla": ("ForwardPass", "ThinkWorld"),
     "processing.processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),
     "inference.runtime": ("Policy",),
     "model.generation": ("Thoughts", "score", "think"),

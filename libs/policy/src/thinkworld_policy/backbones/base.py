@@ -77,6 +77,11 @@ class Backbone(nn.Module, ABC):
         """The vision tower and its projector."""
         return self._parts[1]
 
+    @property
+    def frozen(self) -> Sequence[nn.Module]:
+        """The parts of `vision` that no stage trains."""
+        return ()
+
     @abstractmethod
     def chat_format(self, vocabulary: Vocabulary) -> ChatFormat: ...
 
@@ -152,14 +157,17 @@ class Backbone(nn.Module, ABC):
         """Over the whole vocabulary, in FP32."""
         return self.vlm.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
 
+    def frozen_matrices(self) -> list[Tensor]:
+        """The weights of the linear layers that are not trained, except the output's, which may be the embeddings."""
+        linears = [m for m in self.modules() if isinstance(m, nn.Linear) and m is not self.vlm.lm_head]
+        return [linear.weight for linear in linears if not linear.weight.requires_grad]
+
     def round_frozen(self) -> None:
         """Holds frozen matrices in BF16, as autocast would round them anyway, and their originals on the host."""
-        for module in self.modules():
-            if not isinstance(module, nn.Linear) or module is self.vlm.lm_head:  # That may be the embeddings.
-                continue
-            if not module.weight.requires_grad and module.weight.dtype == torch.float32:
-                self._originals.append((module.weight, module.weight.data.cpu()))
-                module.weight.data = module.weight.data.bfloat16()
+        for weight in self.frozen_matrices():
+            if weight.dtype == torch.float32:
+                self._originals.append((weight, weight.data.cpu()))
+                weight.data = weight.data.bfloat16()
 
     def restore_frozen(self) -> None:
         """Undoes `round_frozen`, bit for bit."""

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from thinkworld_episodes import InputError
 
 MANIFEST, TOKENIZER = "thinkworld.json", "tokenizer.json"
-VERSION = 1
+VERSIONS = 1, 2
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _NETWORKS = ("backbone", "expert", "future_head")
 _OURS = re.compile(
@@ -82,8 +82,8 @@ def read_manifest(folder: Path) -> dict:
     fields = read_json(folder / MANIFEST)
     if not isinstance(version := fields.get("version"), int):
         raise damaged(folder / MANIFEST, "it has no version")
-    if version != VERSION:
-        raise InputError(f"{folder} has format version {version}, not {VERSION}: upgrade ThinkWorld.")
+    if version not in VERSIONS:
+        raise InputError(f"{folder} has format version {version}, not {VERSIONS[-1]}: upgrade ThinkWorld.")
     return fields
 
 

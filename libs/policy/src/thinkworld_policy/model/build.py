@@ -1,6 +1,7 @@
 """A new model from a config and a description of its data."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,8 @@ class ModelConfig(BaseModel):
     expert: ExpertConfig = ExpertConfig()
     expert_weights: str | None = None
     """A MolmoAct2 hub id or folder to start the expert from."""
+    relative_actions: bool = False
+    """Predict absolute position targets relative to the current state. Commands stay absolute."""
 
     @field_validator("backbone", mode="before")
     @classmethod
@@ -49,14 +52,41 @@ def build_model(
     embodiments: Mapping[str, Embodiment],
     statistics: Mapping[str, Statistics],
     instructions: Iterable[str] = (),
+    *,
+    weights: bool = True,
 ) -> ThinkWorld:
-    """Random weights come from torch's global generator. Only a scratch backbone reads `instructions`."""
+    """Builds an untrained model. Its random weights come from torch's global generator.
+
+    Args:
+        config: The model's parts and sizes.
+        motion_tokenizer: Its tokens are added to the backbone's vocabulary.
+        embodiments: By name. The expert is made large enough for those that have action statistics, unless
+            the config sets its `max_steps` or `action_width`.
+        statistics: By embodiment name.
+        instructions: The text to fit a scratch backbone's tokenizer to. Other backbones ignore it.
+        weights: False builds the model on the meta device, with sizes only, and fetches no weights.
+
+    Returns:
+        The model, on the CPU.
+    """
+    with nullcontext() if weights else torch.device("meta"):
+        return _build(config, motion_tokenizer, embodiments, statistics, instructions, weights)
+
+
+def _build(
+    config: ModelConfig,
+    motion_tokenizer: MotionTokenizer,
+    embodiments: Mapping[str, Embodiment],
+    statistics: Mapping[str, Statistics],
+    instructions: Iterable[str],
+    weights: bool,
+) -> ThinkWorld:
     if isinstance(config.backbone, ScratchConfig):
         frames = config.prompt.history_frames
         tokenizer = scratch_tokenizer(config.backbone, instructions, embodiments.values(), frames)
         backbone: Backbone = scratch_backbone(config.backbone, tokenizer)
     else:
-        backbone = open_backbone(config.backbone, weights=not config.random_weights)
+        backbone = open_backbone(config.backbone, weights=weights and not config.random_weights)
         tokenizer = open_text_tokenizer(config.backbone)
     known = tokenizer.get_vocab_size()
     vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
@@ -75,7 +105,9 @@ def build_model(
         statistics=dict(statistics),
         pretrained=isinstance(config.backbone, str) and not config.random_weights,
     )
-    return ThinkWorld(manifest, vocabulary, motion_tokenizer, backbone, _expert(config, backbone), head)
+    robots = [embodiments[name] for name in embodiments if statistics.get(name, Statistics()).actions]
+    expert = _expert(config, backbone, robots, weights)
+    return ThinkWorld(manifest, vocabulary, motion_tokenizer, backbone, expert, head)
 
 
 def _derive(config: Config, **sizes: int) -> Config:
@@ -87,14 +119,23 @@ def _derive(config: Config, **sizes: int) -> Config:
     return config.model_copy(update=sizes)
 
 
-def _expert(config: ModelConfig, backbone: Backbone) -> ActionExpert:
-    wanted = _derive(config.expert, context_width=backbone.kv_width)
-    if config.expert_weights is None:
+def _expert(config: ModelConfig, backbone: Backbone, robots: list[Embodiment], weights: bool) -> ActionExpert:
+    needed = {"max_steps": max((robot.steps for robot in robots), default=0)}
+    if config.expert_weights is None:  # The chunk's width is part of the weights; its length is not.
+        needed["action_width"] = max((len(robot.action_names) for robot in robots), default=0)
+    # Compared by value, since a stored recipe sets every field.
+    default = ExpertConfig()
+    grown = {
+        name: size
+        for name, size in needed.items()
+        if size > getattr(config.expert, name) == getattr(default, name)
+    }
+    wanted = _derive(config.expert, context_width=backbone.kv_width).model_copy(update=grown)
+    if config.expert_weights is None or not weights:
         return ActionExpert(wanted)
     require_hub(config.expert_weights)
-    expert = ActionExpert.from_molmoact2(
-        config.expert_weights, **config.expert.model_dump(exclude_unset=True)
-    )
+    overrides = config.expert.model_dump(exclude_unset=True) | grown
+    expert = ActionExpert.from_molmoact2(config.expert_weights, **overrides)
     if expert.config.context_width != backbone.kv_width:
         raise InputError(
             f"{config.expert_weights} reads keys of width {expert.config.context_width}, but this backbone's"

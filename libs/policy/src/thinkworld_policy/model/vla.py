@@ -1,39 +1,66 @@
-"""The composed model: a backbone that thinks in CoDs, a head that imagines, an expert that acts."""
+"""The composed model: a VLM that writes CoDs, a head that imagines the future, and an expert that acts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from action_expert import ActionExpert
-from future_imagination import FutureHead
+from future_imagination import FutureHead, LossConfig, future_loss
 from motion_tokenizer import MotionTokenizer
 from thinkworld_episodes import Embodiment, InputError, Statistics
 from thinkworld_policy.backbones.attention import KVCache
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.checkpoint.manifest import Manifest
-from thinkworld_policy.processing.batch import Prompts, Turns
+from thinkworld_policy.processing.batch import Batch, Counts, Frame, Prompts, Turns
 from thinkworld_policy.processing.processor import Processor
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
+_PAPER_LOSS = LossConfig()
+
 
 def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware computes in BF16. Emulated, it is slower than FP32."""
+    """Whether the hardware computes in BF16. Emulated BF16 is slower than FP32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @dataclass(frozen=True)
 class SuffixOutput:
+    """The result of teacher-forcing `G` assistant turns after each of `B` prompts."""
+
+    hidden: Tensor
+    """`[B, G, T, width]`: the language model's final hidden states."""
     log_probs: Tensor
-    """`[B, G, T]`: of each supervised token, and 0 elsewhere."""
+    """`[B, G, T]`: the log-probability of each supervised token, and 0 elsewhere."""
     imagined: Tensor | None
-    """`[turns with queries, patches, features]`, or None if there are none."""
+    """`[turns with future queries, patches, features]`, or None if no turn has queries."""
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """What `model(batch)` computes. The last three are None if the batch has no CoD, answer or future."""
+
+    cache: KVCache
+    """The prompts' keys and values."""
+    hidden: Tensor | None = None
+    """`[B, 1, T, width]`: the final hidden states of the assistant's turns."""
+    log_probs: Tensor | None = None
+    """`[B, 1, T]`: the log-probability of each supervised token, and 0 elsewhere."""
+    imagined: Tensor | None = None
+    """`[len(batch.futures), patches, features]`."""
 
 
 class ThinkWorld(nn.Module):
+    """The whole model. Make one with `build_model` or `load_model`.
+
+    A training step is `sum(model.compute_losses(batch, model(batch)).values()).backward()`.
+    """
+
     def __init__(
         self,
         manifest: Manifest,
@@ -44,18 +71,30 @@ class ThinkWorld(nn.Module):
         future_head: FutureHead | None,
     ) -> None:
         super().__init__()
-        self.manifest = manifest
         self.backbone, self.expert, self._head = backbone, expert, future_head
+        self._tokenizers = vocabulary, motion_tokenizer
+        self._lora: list[Any] = []  # In a list, so that peft's wrapper does not become a submodule.
+        self.manifest = manifest
+        self.bf16 = False
+        """Run the backbone and the head in BF16 over their FP32 weights. The expert stays in FP32."""
+
+    @property
+    def manifest(self) -> Manifest:
+        """All that the model knows beside its weights. Setting it makes a new `processor`."""
+        return self._manifest
+
+    @manifest.setter
+    def manifest(self, manifest: Manifest) -> None:
+        vocabulary, motion_tokenizer = self._tokenizers
+        self._manifest = manifest
         self.processor = Processor(
             manifest.prompt,
-            backbone.chat_format(vocabulary),
+            self.backbone.chat_format(vocabulary),
             motion_tokenizer,
             manifest.statistics,
             manifest.future_queries,
             manifest.target.image_size,
         )
-        self.bf16 = False
-        """Run the backbone and the head in BF16 over their FP32 weights. The expert stays in FP32."""
 
     @property
     def future_head(self) -> FutureHead:
@@ -71,49 +110,215 @@ class ThinkWorld(nn.Module):
         """Turns a trained model to new data. It acts for no one until its expert has seen the new scales."""
         changes = {"embodiments": dict(embodiments), "statistics": dict(statistics), "acts_for": ()}
         self.manifest = self.manifest.model_copy(update=changes)
-        self.processor = replace(self.processor, statistics=self.manifest.statistics)
+
+    # Losses and actions
+
+    def forward(self, batch: Batch) -> ForwardPass:
+        """Runs the prompts, and then the assistant's turns if any has a target.
+
+        Args:
+            batch: From `collate`, on the model's device.
+        """
+        cache = self.prefill(batch.prompts)
+        if not batch.counts.tokens and not batch.counts.futures:
+            return ForwardPass(cache)
+        suffix = self.forward_suffix(cache, batch.turns)
+        return ForwardPass(cache, suffix.hidden, suffix.log_probs, suffix.imagined)
+
+    def compute_losses(
+        self,
+        batch: Batch,
+        output: ForwardPass,
+        totals: Counts | None = None,
+        target: Callable[[Sequence[Frame]], Tensor] | None = None,
+        future_config: LossConfig = _PAPER_LOSS,
+    ) -> dict[str, Tensor]:
+        """Computes each loss for which the batch has targets.
+
+        Args:
+            batch: The batch that `output` came from.
+            output: `model(batch)`.
+            totals: The counts of the whole step, over all micro-batches and ranks. Each loss is divided by its
+                entry, so that the micro-batches' losses add up to the step's mean. By default `batch.counts`.
+            target: Gives the DINO features of frames, as `future_imagination.CachedTarget` does. Needed only if
+                the batch has futures.
+            future_config: The future loss's constants.
+
+        Returns:
+            Unweighted FP32 scalars under some of the keys `token_loss` (cross-entropy of CoDs and answers),
+            `future_loss` and `flow_loss`, in that order.
+        """
+        counts, totals, losses = batch.counts, totals or batch.counts, {}
+        if counts.tokens and output.log_probs is not None:
+            losses["token_loss"] = -output.log_probs.sum() / totals.tokens
+        if output.imagined is not None:
+            if target is None:
+                raise InputError(
+                    "The batch has future frames: pass target=CachedTarget(model.manifest.target)."
+                )
+            mean = future_loss(output.imagined, target(batch.futures), config=future_config)
+            losses["future_loss"] = counts.futures / totals.futures * mean
+        if counts.action_entries:
+            cache = output.cache
+            noise, time = self.expert.draw(batch.seeds, batch.actions.shape[1])
+            mean = self.expert.loss(
+                cache.keys, cache.values, batch.actions, batch.action_mask, batch.prompts.mask,
+                noise=noise, time=time,
+            )  # fmt: skip
+            losses["flow_loss"] = counts.action_entries / totals.action_entries * mean
+        return losses
+
+    @torch.no_grad()
+    def sample_actions(self, prompts: Prompts, mask: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Samples a chunk of actions for each prompt. `Policy` does the same in the robot's units.
+
+        Args:
+            prompts: A batch's prompts.
+            mask: Bool `[B, steps, action_width]`, true on the robot's steps and channels, as `batch.action_mask`.
+            noise: Where the flow starts, of the same shape. By default drawn from torch's global generator.
+
+        Returns:
+            Normalised actions `[B, steps, action_width]`, with 0 where `mask` is false.
+        """
+        cache = self.prefill(prompts)
+        return self.expert.sample(cache.keys, cache.values, noise, mask, prompts.mask)
+
+    def fit_chunks(self, embodiments: Iterable[Embodiment]) -> None:
+        """Lets a loaded expert take these embodiments' chunks where they are longer, which needs no new weights."""
+        steps = max([self.expert.config.max_steps, *(embodiment.steps for embodiment in embodiments)])
+        self.expert.config = self.expert.config.model_copy(update={"max_steps": steps})
+
+    def check_fits(self, embodiment: Embodiment) -> None:
+        """Raises `InputError` if the embodiment's chunks are longer or wider than the expert takes."""
+        limits, steps, channels = self.expert.config, embodiment.steps, len(embodiment.action_names)
+        if channels > limits.action_width:
+            raise InputError(
+                f"{embodiment.name} has {channels} action channels, but the expert's weights take"
+                f" {limits.action_width}: choose fewer channels, or train a new expert (leave out `init`,"
+                " model.expert_weights and model.expert.action_width)."
+            )
+        if steps > limits.max_steps:
+            raise InputError(
+                f"{embodiment.name} has chunks of {steps} steps, but the expert takes {limits.max_steps}:"
+                " leave out model.expert.max_steps, or shorten the embodiment's horizon."
+            )
+
+    # The passes that make up `forward`
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def encode_images(self, prompts: Prompts) -> Tensor:
+        """The visual features `[levels, visual tokens, width]` of a batch, which `prefill` can reuse."""
         with self.autocast():
             return self.backbone.features(prompts)
 
     def prefill(self, prompts: Prompts, features: Tensor | None = None) -> KVCache:
-        """The prompts' keys and values: all that the expert is given."""
+        """Runs the prompts, and returns their keys and values: all that the expert is given."""
         with self.autocast():
             return self.backbone.prefill(prompts, features)
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Embeds token ids, of which the negative ones are future queries."""
+        """Embeds token ids `[...]` as `[..., width]`. Negative ids are future queries."""
         embeddings = self.backbone.language.embed_tokens(ids.clamp(min=0))
         if self._head is not None:
             queries = nn.functional.embedding((-1 - ids).clamp(min=0), self._head.queries)
             embeddings = torch.where(ids[..., None] < 0, queries.to(embeddings.dtype), embeddings)
         return embeddings
 
-    def extend(self, context: KVCache, ids: Tensor, mask: Tensor) -> tuple[Tensor, KVCache]:
-        """Hidden states for `[B, G, T]` ids as `embed` takes them."""
+    def extend(self, cache: KVCache, ids: Tensor, mask: Tensor) -> tuple[Tensor, KVCache]:
+        """Appends `[B, G, T]` ids to the cache. Returns their hidden states `[B, G, T, width]` and the new cache."""
         embeddings = self.embed(ids)
         with self.autocast():
-            return self.backbone.extend(context, embeddings, mask)
+            return self.backbone.extend(cache, embeddings, mask)
 
     def next_log_probs(self, hidden: Tensor) -> Tensor:
+        """The next token's FP32 log-probabilities `[..., vocabulary]`, from hidden states `[..., width]`."""
         with self.autocast():
             return self.backbone.log_probs(hidden)
 
-    def forward_suffix(self, context: KVCache, turns: Turns) -> SuffixOutput:
-        """Teacher-forces the turns. Logits are computed only where they are supervised."""
-        hidden, _ = self.extend(context, turns.ids, turns.mask)
+    def forward_suffix(self, cache: KVCache, turns: Turns) -> SuffixOutput:
+        """Teacher-forces the turns after their prompts. Logits are computed only for supervised tokens."""
+        hidden, _ = self.extend(cache, turns.ids, turns.mask)
         log_probs = torch.zeros_like(turns.ids, dtype=torch.float32)
-        if len(said := turns.ids[turns.supervised]):
+        if len(labels := turns.ids[turns.supervised]):
             scores = self.next_log_probs(hidden[:, :, :-1][turns.supervised[:, :, 1:]])
-            log_probs = log_probs.masked_scatter(turns.supervised, scores.gather(1, said[:, None]))
+            log_probs = log_probs.masked_scatter(turns.supervised, scores.gather(1, labels[:, None]))
 
-        states = hidden[turns.ids < 0]
-        if len(states) == 0:
-            return SuffixOutput(log_probs, None)
+        query_states = hidden[turns.ids < 0]
+        if len(query_states) == 0:
+            return SuffixOutput(hidden, log_probs, None)
         with self.autocast():
-            imagined = self.future_head(states.unflatten(0, (-1, self.manifest.future_queries)))
-        return SuffixOutput(log_probs, imagined.float())
+            imagined = self.future_head(query_states.unflatten(0, (-1, self.manifest.future_queries)))
+        return SuffixOutput(hidden, log_probs, imagined.float())
+
+    # What a trainer does before and after a stage
+
+    def vlm_parameters(self) -> list[nn.Parameter]:
+        """Every parameter of the backbone that may be trained: all but those of a tower that stays frozen."""
+        return _parameters_outside(self.backbone, self.backbone.frozen)
+
+    def language_parameters(self) -> list[nn.Parameter]:
+        """The backbone's parameters without those of the vision tower and its projector."""
+        return _parameters_outside(self.backbone, self.backbone.vision)
+
+    def prepare(
+        self, device: torch.device, *, bf16: bool = False, checkpointing: bool = False, compile: bool = False
+    ) -> None:
+        """Moves the model to `device`, and sets it up so that a training step depends on its data alone.
+
+        Args:
+            device: Where to train.
+            bf16: Run the backbone and the head in BF16.
+            checkpointing: Recompute activations in the backward pass, to save memory.
+            compile: Compile the backbone's layers.
+        """
+        self.to(device).eval()
+        for weight in self.parameters():
+            # Weights mapped from a file lie at odd addresses, where kernels round otherwise than in an unbroken run.
+            if weight.data_ptr() % 64:
+                weight.data = weight.data.clone()
+        self.bf16 = bf16
+        # cuDNN's attention plans anew for every shape, which costs more than it saves when lengths keep changing.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        if compile:
+            self.backbone.compile(dynamic=True)
+        self.backbone.checkpointing = self.expert.checkpointing = checkpointing
+
+    def set_trainable(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Freezes all other parameters. With `bf16`, frozen matrices are held in BF16 until `finish_training`."""
+        self.backbone.restore_frozen()
+        self.requires_grad_(False)
+        for parameter in parameters:
+            parameter.requires_grad_(True)
+        if self.bf16:
+            self.backbone.round_frozen()
+
+    def finish_training(self) -> None:
+        """Makes the model ready to be saved: restores the frozen matrices' precision and merges any LoRA."""
+        self.backbone.restore_frozen()
+        self.merge_lora()
+
+    def add_lora(self, rank: int) -> list[nn.Parameter]:
+        """Adds LoRA adapters to the language model's linear layers, and returns their parameters."""
+        from peft import LoraConfig, get_peft_model  # Slow to import.
+
+        language = self.backbone.language
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
+        self._lora.append(get_peft_model(language, config))
+        return [parameter for name, parameter in language.named_parameters() if "lora_" in name]
+
+    def merge_lora(self) -> None:
+        """Adds the adapters into the weights and removes them. Without adapters it does nothing."""
+        if self._lora:
+            self._lora.pop().merge_and_unload()
+
+    def frozen_copy(self) -> Self:
+        """Copies the language model, as RL's reference. The other parts are shared, and become frozen here too."""
+        shared = [self.processor, self._tokenizers, self.expert, self._head, *self.backbone.vision]
+        return copy.deepcopy(self, {id(part): part for part in shared}).requires_grad_(False)
+
+
+def _parameters_outside(whole: nn.Module, parts: Iterable[nn.Module]) -> list[nn.Parameter]:
+    excluded = {parameter for part in parts for parameter in part.parameters()}
+    return [parameter for parameter in whole.parameters() if parameter not in excluded]

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -75,6 +75,16 @@ class Turns:
     supervised: Tensor
 
 
+class Counts(NamedTuple):
+    """How many targets of each kind a batch holds. Each loss is a mean over one of them."""
+
+    tokens: int
+    """Supervised tokens of CoDs and answers."""
+    futures: int
+    action_entries: int
+    """Real entries of the action chunks: steps times channels, summed over the examples."""
+
+
 @dataclass(frozen=True)
 class Batch:
     prompts: Prompts
@@ -87,6 +97,7 @@ class Batch:
     """`[B, steps, action width]`."""
     action_mask: Tensor
     seeds: list[int]
+    counts: Counts
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -127,15 +138,18 @@ def collate(examples: Sequence[Example], action_width: int) -> Batch:
         if example.actions is not None:
             length, channels = example.actions.shape
             actions[row, :length, :channels], action_mask[row, :length, :channels] = example.actions, True
+    futures = [example.future for example in examples if example.future]
+    tokens = sum(example.turn.supervised for example in examples)
     return Batch(
         prompts=collate_prompts([e.prompt for e in examples], [e.pixels for e in examples]),
         turns=collate_turns([example.turn for example in examples]),
         windows=[example.window for example in examples],
         currents=[example.current for example in examples if example.current],
-        futures=[example.future for example in examples if example.future],
+        futures=futures,
         actions=torch.from_numpy(actions),
         action_mask=torch.from_numpy(action_mask),
         seeds=[example.seed for example in examples],
+        counts=Counts(tokens, len(futures), int(action_mask.sum())),
     )
 
 
@@ -144,7 +158,7 @@ def to_device(value: T, device: torch.device) -> T:
     moved: Any = value
     if isinstance(value, Tensor):
         moved = value.to(device, non_blocking=True)
-    elif isinstance(value, tuple):
+    elif type(value) is tuple:
         moved = tuple(to_device(item, device) for item in value)
     elif is_dataclass(value) and not isinstance(value, type):
         moved = replace(value, **{f.name: to_device(getattr(value, f.name), device) for f in fields(value)})
