@@ -2,6 +2,7 @@
 
 from action_expert.chunking import Continuation, continuation
 from action_expert.config import ExpertConfig
+from action_expert.errors import InputError
 from action_expert.expert import ActionExpert
 from action_expert.flow import FlowDraws
 from action_expert.graphs import GraphedSampler
@@ -14,5 +15,6 @@ __all__ = [
     "FlowDraws",
     "Graphed",
     "GraphedSampler",
+    "InputError",
     "continuation",
 ]

@@ -6,6 +6,7 @@ from torch import Tensor
 from action_expert.chunking import Continuation
 from action_expert.config import ExpertConfig
 from action_expert.context import Layers
+from action_expert.errors import InputError
 
 
 def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
@@ -20,7 +21,7 @@ def check_chunk(name: str, chunk: Tensor, mask: Tensor | None, config: ExpertCon
             "pad the channels on the right, and mask them"
         )
     if not 1 <= chunk.shape[1] <= config.max_steps:
-        raise ValueError(
+        raise InputError(
             f"{name} has {chunk.shape[1]} steps but this expert takes 1 to {config.max_steps}: "
             "shorten the chunk or raise max_steps"
         )

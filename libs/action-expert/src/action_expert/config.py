@@ -4,6 +4,8 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from action_expert.errors import InputError
+
 
 class ExpertConfig(BaseModel):
     """The defaults are the released MolmoAct2 expert, which is the one ThinkWorld starts from."""
@@ -45,7 +47,7 @@ class ExpertConfig(BaseModel):
         if self.layer_map is None:
             return [layers * block // self.blocks for block in range(self.blocks)]
         if max(self.layer_map) >= layers:
-            raise ValueError(
+            raise InputError(
                 f"layer_map reads layer {max(self.layer_map)} but only {layers} layers were given: "
                 "pass every layer of the backbone, or change layer_map"
             )

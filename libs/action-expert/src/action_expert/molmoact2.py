@@ -9,6 +9,7 @@ from torch import Tensor
 from action_expert import storage
 from action_expert.block import BLOCK_MODULATIONS
 from action_expert.config import ExpertConfig
+from action_expert.errors import InputError
 from action_expert.layers import EPS
 from action_expert.storage import Source
 
@@ -66,7 +67,7 @@ class Checkpoint:
         shards = _shards(source)
         used = [prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in shards)]
         if not used:
-            raise ValueError(f"{source} holds no action expert: use a checkpoint such as allenai/MolmoAct2")
+            raise InputError(f"{source} holds no action expert: use a checkpoint such as allenai/MolmoAct2")
         self.prefix = prefix = used[0]
         self.shards = {name.removeprefix(prefix): shards[name] for name in shards if name.startswith(prefix)}
 
@@ -77,13 +78,13 @@ class Checkpoint:
             top = storage.read_json(storage.locate(top["checkpoint_path"], storage.CONFIG))
         expert = top.get("action_expert_config")
         if not isinstance(expert, dict) or "num_heads" not in expert:
-            raise ValueError(
+            raise InputError(
                 f"{self.config_path} lacks action_expert_config.num_heads, which no tensor reveals: "
                 "use the config.json of the MolmoAct2 export"
             )
         for key, value in _FIXED.items():
             if expert.get(key, value) != value:
-                raise ValueError(
+                raise InputError(
                     f"{self.config_path} sets {key}={expert[key]}: only the released value, {value}, works"
                 )
         width, context_width = self._shape("context_k_proj.weight")
@@ -109,7 +110,7 @@ class Checkpoint:
 
     def _shape(self, name: str) -> list[int]:
         if name not in self.shards:
-            raise ValueError(f"{self.source} lacks {self.prefix}{name}: copy or download it again")
+            raise InputError(f"{self.source} lacks {self.prefix}{name}: copy or download it again")
         with storage.open_weights(storage.locate(self.source, self.shards[name])) as file:
             return file.get_slice(self.prefix + name).get_shape()
 
@@ -122,5 +123,5 @@ def _shards(source: Source) -> dict[str, str]:
         return dict.fromkeys(storage.tensor_names(storage.locate(source, storage.WEIGHTS)), storage.WEIGHTS)
     shards = storage.read_json(index).get("weight_map")
     if not isinstance(shards, dict) or any(Path(str(shard)).name != shard for shard in shards.values()):
-        raise ValueError(f"{index} needs a weight_map that names files beside it: download it again")
+        raise InputError(f"{index} needs a weight_map that names files beside it: download it again")
     return shards

@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from action_expert.config import ExpertConfig
+from action_expert.errors import InputError
 
 Source = str | os.PathLike[str]
 
@@ -67,9 +68,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON ({error}): copy or download it again") from error
+        raise InputError(f"{path} is not valid JSON ({error}): copy or download it again") from error
     if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object: give the folder of a checkpoint")
+        raise InputError(f"{path} does not hold a JSON object: give the folder of a checkpoint")
     return content
 
 
@@ -79,16 +80,16 @@ def parse_config(fields: Any, path: Path) -> ExpertConfig:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "config"
-        raise ValueError(f"{path} has a bad {where} ({first['msg']}): correct it") from error
+        raise InputError(f"{path} has a bad {where} ({first['msg']}): correct it") from error
 
 
 def load_config(source: Source) -> ExpertConfig:
     path = locate(source, CONFIG)
     header = read_json(path)
     if header.get("format") != _FORMAT:
-        raise ValueError(f"{path} is not a saved ActionExpert: for MolmoAct2 weights use from_molmoact2")
+        raise InputError(f"{path} is not a saved ActionExpert: for MolmoAct2 weights use from_molmoact2")
     if header.get("version") != _VERSION:
-        raise ValueError(
+        raise InputError(
             f"{path} has format version {header.get('version')} and this release reads {_VERSION}: "
             "upgrade thinkworld-action-expert"
         )
@@ -101,7 +102,7 @@ def open_weights(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or incomplete ({error}): copy or download it again") from error
+        raise InputError(f"{path} is damaged or incomplete ({error}): copy or download it again") from error
 
 
 def tensor_names(path: Path) -> list[str]:
@@ -113,7 +114,7 @@ def check_names(found: set[str], expected: set[str], source: Source) -> None:
     if found != expected:
         problem = "lacks" if expected - found else "has the unexpected tensor"
         name = min(expected - found or found - expected)
-        raise ValueError(f"{source} {problem} {name}: its weights and its {CONFIG} must be of one model")
+        raise InputError(f"{source} {problem} {name}: its weights and its {CONFIG} must be of one model")
 
 
 def read_into(path: Path, targets: Mapping[str, Tensor]) -> None:
@@ -122,7 +123,7 @@ def read_into(path: Path, targets: Mapping[str, Tensor]) -> None:
         for name, target in targets.items():
             tensor = file.get_tensor(name)
             if tensor.shape != target.shape:
-                raise ValueError(
+                raise InputError(
                     f"{name} in {path} is {list(tensor.shape)} but {CONFIG} implies {list(target.shape)}: "
                     "both must be of one model"
                 )

@@ -2,16 +2,19 @@
 
 from cod_rl.advantage import advantages, flat_share
 from cod_rl.config import GRPOConfig, RewardConfig
+from cod_rl.errors import InputError
 from cod_rl.grpo import GRPOResult, grpo_loss, rl_loss
 from cod_rl.policy import Candidates, TokenPolicy
-from cod_rl.reward import motion_weights, penalize_malformed, world_reward
+from cod_rl.reward import RewardFn, motion_weights, penalize_malformed, world_reward
 from cod_rl.rollout import Rollout, roll_out, rollout_loss, world_grpo_loss
 
 __all__ = [
     "Candidates",
     "GRPOConfig",
     "GRPOResult",
+    "InputError",
     "RewardConfig",
+    "RewardFn",
     "Rollout",
     "TokenPolicy",
     "advantages",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from cod_rl.errors import InputError
 from cod_rl.shapes import check_axes
 
 Gather = Callable[[Tensor], Tensor]
@@ -29,7 +30,7 @@ def advantages(rewards: Tensor, gather: Gather | None = None) -> Tensor:
     everyone = within if gather is None else gather(within)
     # Checked after the gather, so that all ranks stop together.
     if not everyone.isfinite().all():
-        raise ValueError("a reward is NaN or infinite: check the imagined and observed features")
+        raise InputError("a reward is NaN or infinite: check the imagined and observed features")
     if everyone.numel() == 0:
         return within
     return (within - everyone.mean()) / (everyone.std() + _EPS)

@@ -1,10 +1,15 @@
 """The world-imagination reward: how well a candidate's imagined future matches the observed one."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from cod_rl.config import PAPER, RewardConfig
 from cod_rl.shapes import check_axes, check_mask, check_shape
+
+RewardFn = Callable[..., Tensor]
+"""`(imagined [B, K, P, D], future [B, P, D], current [B, P, D]) -> [B, K]`, where more is better."""
 
 # Samples are compared a few at a time, so that the FP32 products stay small beside the features.
 _VALUES_PER_BLOCK = 1 << 20

@@ -1,6 +1,7 @@
 """A GRPO step through the policy protocol: roll out and score, standardise, then take the loss."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -8,22 +9,28 @@ from torch import Tensor
 
 from cod_rl.advantage import Gather, advantages, flat_share
 from cod_rl.config import PAPER, GRPOConfig
+from cod_rl.errors import InputError
 from cod_rl.grpo import GRPOResult, grpo_loss
 from cod_rl.policy import Candidates, TokenPolicy
-from cod_rl.reward import penalize_malformed, world_reward
+from cod_rl.reward import RewardFn, penalize_malformed, world_reward
+from cod_rl.shapes import check_mask
 
 Prompts = TypeVar("Prompts")
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """The candidates sampled for a batch of prompts, with their rewards."""
+
     candidates: Candidates
     rewards: Tensor
     """[B, K], after the penalty for malformed candidates."""
     reference_log_probs: Tensor | None
+    """[B, K, T] under the reference policy, if there is one."""
 
     @property
     def metrics(self) -> dict[str, Tensor]:
+        """The scalars `reward`, `malformed_share` and `flat_share`."""
         return {
             "reward": self.rewards.mean(),
             "malformed_share": (~self.candidates.well_formed).float().mean(),
@@ -40,17 +47,51 @@ def roll_out(
     current: Tensor,
     config: GRPOConfig = PAPER,
     valid: Tensor | None = None,
+    *,
+    reward_fn: RewardFn | None = None,
 ) -> Rollout:
-    """Sample a group for each prompt, and score it against the [B, P, D] features of the observed frames.
+    """Sample a group of candidates for each prompt, and reward them.
 
-    `reference` is the policy as RL began; it may be None when `config.kl` is 0.
+    Args:
+        policy: The policy in training.
+        reference: The policy as RL began. It may be None when `config.kl` is 0.
+        prompts: A batch of B prompts, in whatever form the policy takes.
+        future: [B, P, D] features of the frames that were observed later.
+        current: [B, P, D] features of the frames in the prompts.
+        config: The group size K and the reward's constants.
+        valid: Bool [B] or [B, P], true where a future was observed. A sample with none scores 0 throughout.
+        reward_fn: `(imagined, future, current) -> [B, K]`, by default `world_reward` with `config.reward`.
+            A [B, P] mask is also passed to it, as `valid=`.
+
+    Returns:
+        The candidates, their FP32 [B, K] rewards, and their log-probabilities under the reference.
     """
+    if reward_fn is None:
+        reward_fn = partial(world_reward, config=config.reward)
     candidates = policy.sample(prompts, config.group_size)
-    similarity = world_reward(candidates.imagined, future, current, valid, config.reward)
-    rewards = penalize_malformed(similarity, candidates.well_formed, config.malformed_margin)
+    scores = _score(reward_fn, candidates.imagined, future, current, valid)
+    rewards = penalize_malformed(scores, candidates.well_formed, config.malformed_margin)
     return Rollout(
         candidates, rewards, None if reference is None else reference.log_probs(prompts, candidates)
     )
+
+
+def _score(
+    reward_fn: RewardFn, imagined: Tensor, future: Tensor, current: Tensor, valid: Tensor | None
+) -> Tensor:
+    if valid is not None:
+        check_mask("valid", valid, future.shape[: 1 if valid.ndim == 1 else 2])
+    patch_mask = {"valid": valid} if valid is not None and valid.ndim == 2 else {}
+    scores = reward_fn(imagined, future, current, **patch_mask)
+    if not isinstance(scores, Tensor) or scores.shape != imagined.shape[:2]:
+        found = list(scores.shape) if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
+        raise InputError(
+            f"the reward function returned {found}: return a tensor with one reward for each candidate, "
+            f"{list(imagined.shape[:2])}"
+        )
+    if valid is None:
+        return scores
+    return torch.where(valid.any(dim=1, keepdim=True) if patch_mask else valid[:, None], scores, 0.0)
 
 
 def rollout_loss(
@@ -60,7 +101,18 @@ def rollout_loss(
     advantages: Tensor,
     config: GRPOConfig = PAPER,
 ) -> GRPOResult:
-    """The GRPO loss of one rollout, with the metrics of both."""
+    """Score a rollout's tokens with the policy, and take the GRPO loss.
+
+    Args:
+        policy: The policy in training.
+        prompts: The batch that was given to `roll_out`.
+        rollout: What `roll_out` returned.
+        advantages: [B, K], from `advantages`.
+        config: The objective's constants.
+
+    Returns:
+        The scalar loss, with the metrics of the rollout and of `grpo_loss`.
+    """
     candidates = rollout.candidates
     log_probs = policy.log_probs(prompts, candidates)
     loss, metrics = grpo_loss(
@@ -78,7 +130,19 @@ def world_grpo_loss(
     config: GRPOConfig = PAPER,
     valid: Tensor | None = None,
     gather: Gather | None = None,
+    *,
+    reward_fn: RewardFn | None = None,
 ) -> GRPOResult:
-    """All three phases on one batch. To accumulate micro-batches, call them one by one."""
-    rollout = roll_out(policy, reference, prompts, future, current, config, valid)
+    """Run `roll_out`, `advantages` and `rollout_loss` on one batch. The arguments are theirs.
+
+    To accumulate micro-batches, call the three yourself, so that advantages span the whole batch.
+
+    Example:
+        >>> loss, metrics = world_grpo_loss(policy, reference, prompts, future, current)
+        >>> loss.backward()
+
+    Returns:
+        The scalar loss, with the metrics of the rollout and of `grpo_loss`.
+    """
+    rollout = roll_out(policy, reference, prompts, future, current, config, valid, reward_fn=reward_fn)
     return rollout_loss(policy, prompts, rollout, advantages(rollout.rewards, gather), config)

@@ -1,6 +1,7 @@
 """Future queries, a decoder and a frozen DINO target: imagine the next second in feature space."""
 
 from future_imagination.cache import CachedTarget
+from future_imagination.errors import InputError
 from future_imagination.head import FutureHead, ImaginationConfig
 from future_imagination.loss import LossConfig, future_loss
 from future_imagination.metrics import FeatureMetrics, feature_metrics
@@ -13,6 +14,7 @@ __all__ = [
     "FeatureMetrics",
     "FutureHead",
     "ImaginationConfig",
+    "InputError",
     "LossConfig",
     "TargetConfig",
     "TargetShape",

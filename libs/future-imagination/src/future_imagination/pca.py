@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from future_imagination.errors import InputError
+
 # The darkest and brightest percent of patches saturate, so that a few outliers cannot grey out the rest.
 _CLIP = 0.01
 # A few directions are refined in place of a full decomposition, whose cost is cubic in the feature width.
@@ -30,7 +32,7 @@ def pca_colors(*feature_maps: Tensor) -> tuple[Tensor, ...]:
     rows = [features.flatten(end_dim=-2).float().cpu() for features in feature_maps]
     patches = F.normalize(torch.cat(rows), dim=1)
     if not patches.isfinite().all():
-        raise ValueError("a feature map holds NaN or infinity: leave out the samples that have no future")
+        raise InputError("a feature map holds NaN or infinity: leave out the samples that have no future")
     patches = patches - patches.mean(dim=0)
     with torch.autocast("cpu", enabled=False), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)

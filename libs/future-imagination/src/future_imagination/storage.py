@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import nn
 
+from future_imagination.errors import InputError
+
 Source = str | os.PathLike[str]
 Config = TypeVar("Config", bound=BaseModel)
 
@@ -49,9 +51,9 @@ def load_config(source: Source, kind: str, config_type: type[Config]) -> Config:
     try:
         header = _Header.model_validate_json(path.read_text(encoding="utf-8-sig"))
         if header.format != kind:
-            raise ValueError(f"{path} describes a {header.format}: give the folder of a saved {kind}")
+            raise InputError(f"{path} describes a {header.format}: give the folder of a saved {kind}")
         if header.version != _VERSION:
-            raise ValueError(
+            raise InputError(
                 f"{path} has format version {header.version} and this release reads {_VERSION}: "
                 "upgrade thinkworld-future-imagination"
             )
@@ -59,7 +61,7 @@ def load_config(source: Source, kind: str, config_type: type[Config]) -> Config:
     except ValidationError as error:
         first = error.errors()[0]
         cause = ": ".join([*map(str, first["loc"]), first["msg"]])
-        raise ValueError(
+        raise InputError(
             f"{path} is not a saved {kind} ({cause}): give what save_pretrained wrote"
         ) from error
 
@@ -69,9 +71,9 @@ def load_weights(source: Source, module: nn.Module) -> None:
     try:
         load_model(module, path)
     except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or incomplete ({error}): copy or download it again") from error
+        raise InputError(f"{path} is damaged or incomplete ({error}): copy or download it again") from error
     except RuntimeError as error:
-        raise ValueError(f"{path} does not fit its {_CONFIG}: both must come from one save") from error
+        raise InputError(f"{path} does not fit its {_CONFIG}: both must come from one save") from error
 
 
 def _holds_another_model(folder: Path, kind: str) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from future_imagination import storage
+from future_imagination.errors import InputError
 from future_imagination.storage import Source
 
 _FORMAT = "dino-target"
@@ -128,7 +129,7 @@ def _batches(images: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
 
 def _shape(image_size: int, patch_size: int, width: int) -> TargetShape:
     if image_size % patch_size:
-        raise ValueError(
+        raise InputError(
             f"image_size {image_size} would leave the frame's edge out of the {patch_size}-pixel patches: "
             f"use a multiple of {patch_size}"
         )
@@ -150,12 +151,12 @@ def _architecture(config: TargetConfig) -> Any:
         with _one_line_errors(config.model):
             fields, _ = PreTrainedConfig.get_config_dict(config.model)
     if fields.get("model_type") not in _MODEL_TYPES:
-        raise ValueError(
+        raise InputError(
             f"{config.model if config.random_init is None else 'random_init'} has model_type "
             f"{fields.get('model_type')}: use one of {', '.join(_MODEL_TYPES)}"
         )
     if config.random_init and (unknown := set(fields) - set(_known_keys(fields["model_type"]))):
-        raise ValueError(f"{fields['model_type']} has no setting {min(unknown)}: take it out of random_init")
+        raise InputError(f"{fields['model_type']} has no setting {min(unknown)}: take it out of random_init")
     return AutoConfig.for_model(**fields)
 
 
@@ -167,7 +168,7 @@ def _pretrained(name: str) -> Any:
             name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     if report["missing_keys"]:
-        raise ValueError(f"{name} lacks the weight {min(report['missing_keys'])}: copy or download it again")
+        raise InputError(f"{name} lacks the weight {min(report['missing_keys'])}: copy or download it again")
     return model
 
 

@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from motion_tokenizer.errors import InputError
+
 Kind = Literal["wrist", "values"]
 WRIST_CHANNELS = (6, 12)
 DEFAULT_TOLERANCE = 0.003
@@ -32,24 +34,24 @@ class ErrorBudget:
 
     def __post_init__(self) -> None:
         if self.kind not in ("wrist", "values"):
-            raise ValueError(f"kind is {self.kind!r}; use 'wrist' or 'values'")
+            raise InputError(f"kind is {self.kind!r}; use 'wrist' or 'values'")
         limits = list(self.tolerance) if isinstance(self.tolerance, tuple) else [self.tolerance]
         if self.kind == "wrist":
             if isinstance(self.tolerance, tuple) or self.rotation_tolerance is None:
-                raise ValueError("wrist deltas take one tolerance and one rotation_tolerance")
+                raise InputError("wrist deltas take one tolerance and one rotation_tolerance")
             limits.append(self.rotation_tolerance)
         elif self.rotation_tolerance is not None:
-            raise ValueError("rotation_tolerance is for wrist deltas; give values one tolerance per channel")
+            raise InputError("rotation_tolerance is for wrist deltas; give values one tolerance per channel")
         if not limits or not all(1e-30 < limit < 1e30 for limit in limits):
-            raise ValueError(f"tolerances must be positive and finite, not {limits}")
+            raise InputError(f"tolerances must be positive and finite, not {limits}")
 
     def check_channels(self, channels: int) -> None:
         if self.kind == "wrist" and channels not in WRIST_CHANNELS:
-            raise ValueError(
+            raise InputError(
                 f"wrist deltas have 6 or 12 channels, not {channels}; fit with kind='values' for other chunks"
             )
         if isinstance(self.tolerance, tuple) and channels != len(self.tolerance):
-            raise ValueError(
+            raise InputError(
                 f"there are {len(self.tolerance)} tolerances but {channels} channels; match them"
             )
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from motion_tokenizer.errors import InputError
+
 MAX_STEPS = 1024
 MAX_CHANNELS = 1024
 
@@ -28,7 +30,7 @@ def as_numbers(data: Any, name: str) -> np.ndarray:
             f"{name} is not one array; give numbers of one shape, on the CPU ({cause})"
         ) from None
     if numbers.dtype.kind not in "fiub":
-        raise ValueError(f"{name} holds {numbers.dtype} data; give real numbers")
+        raise InputError(f"{name} holds {numbers.dtype} data; give real numbers")
     return numbers
 
 
@@ -40,7 +42,7 @@ def check_shape(steps: Any, channels: Any) -> tuple[int, int]:
             f"give steps and channels as whole numbers, not {steps!r} and {channels!r}"
         ) from None
     if not (0 < steps <= MAX_STEPS and 0 < channels <= MAX_CHANNELS):
-        raise ValueError(
+        raise InputError(
             f"a window has {steps} steps and {channels} channels; "
             f"give 1 to {MAX_STEPS} steps and 1 to {MAX_CHANNELS} channels"
         )

@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from motion_tokenizer.budget import DEFAULT_TOLERANCE, path_errors
+from motion_tokenizer.errors import InputError
 from motion_tokenizer.recordings import Windows, read_windows
 from motion_tokenizer.tokenizer import MotionTokenizer
 from motion_tokenizer.vocabulary import DEFAULT_VOCAB_SIZE
@@ -81,7 +82,7 @@ def report(
 def main() -> None:
     try:
         app()
-    except (ValueError, OSError) as error:
+    except (InputError, OSError) as error:
         sys.exit(f"error: {error}")
 
 
@@ -93,8 +94,8 @@ def _measure(tokenizer: MotionTokenizer, path: Path, source: list[Windows]) -> d
             batch = values[first : first + WINDOWS_PER_CALL]
             try:
                 ids = tokenizer.encode(batch)
-            except ValueError as error:
-                raise ValueError(f"{path}, counting from window {first}: {error}") from None
+            except InputError as error:
+                raise InputError(f"{path}, counting from window {first}: {error}") from None
             tokens += sum(map(len, ids))
             decoded = tokenizer.decode(ids, steps=batch.shape[1], channels=batch.shape[2])
             if is_wrist:

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from motion_tokenizer.alphabet import FINENESS, MAX_VALUE
 from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape
+from motion_tokenizer.errors import InputError
 from motion_tokenizer.quantiser import Quantiser
 
 # The most numbers in the sample, and again in the corpus: this bounds a fit's time and memory.
@@ -56,7 +57,7 @@ def sample_by_shape(windows: Iterable[ArrayLike]) -> list[Sample]:
         try:
             check_finite(window[None])
         except Refused as refusal:
-            raise ValueError(f"window {index} {refusal.reason}") from None
+            raise InputError(f"window {index} {refusal.reason}") from None
         reservoir = kept[window.shape]
         seen[window.shape] += 1
         if len(reservoir) < _room(window.shape, len(kept)):
@@ -64,7 +65,7 @@ def sample_by_shape(windows: Iterable[ArrayLike]) -> list[Sample]:
         elif (slot := int(random.random() * seen[window.shape])) < len(reservoir):
             reservoir[slot] = window.astype(np.float64)
     if not kept:
-        raise ValueError("there are no windows to fit on; give at least one [steps, channels] array")
+        raise InputError("there are no windows to fit on; give at least one [steps, channels] array")
     return [Sample(np.stack(kept.pop(shape)), seen[shape]) for shape in sorted(kept)]
 
 

@@ -12,6 +12,7 @@ from motion_tokenizer.budget import RADIANS_PER_METRE, WRIST_CHANNELS, ErrorBudg
 from motion_tokenizer.checks import Refused
 from motion_tokenizer.codec import BudgetCodec
 from motion_tokenizer.corpus import Sample, build_corpus, sample_by_shape
+from motion_tokenizer.errors import InputError
 from motion_tokenizer.quantiser import Quantiser
 from motion_tokenizer.vocabulary import MAX_VOCAB_SIZE
 
@@ -27,7 +28,7 @@ def fit_codec(
     kind: Kind | None,
 ) -> BudgetCodec:
     if not isinstance(vocab_size, int | np.integer) or not alphabet.SIZE <= vocab_size <= MAX_VOCAB_SIZE:
-        raise ValueError(f"vocab_size is {vocab_size!r}; choose from {alphabet.SIZE} to {MAX_VOCAB_SIZE}")
+        raise InputError(f"vocab_size is {vocab_size!r}; choose from {alphabet.SIZE} to {MAX_VOCAB_SIZE}")
     samples = sample_by_shape(windows)
     budget = _budget(samples, tolerance, rotation_tolerance, kind)
     quantiser = Quantiser(budget, STEP, _centres(samples) if budget.kind == "values" else {})
@@ -36,7 +37,7 @@ def fit_codec(
             quantiser, learn_tokens(quantiser, build_corpus(samples, quantiser, vocab_size), vocab_size)
         )
     except Refused as refusal:
-        raise ValueError(f"a window {refusal.reason}") from None
+        raise InputError(f"a window {refusal.reason}") from None
 
 
 def _budget(samples: list[Sample], tolerance: Any, rotation: Any, kind: Kind | None) -> ErrorBudget:
@@ -44,12 +45,12 @@ def _budget(samples: list[Sample], tolerance: Any, rotation: Any, kind: Kind | N
         limit = tuple(map(float, tolerance)) if np.ndim(tolerance) else float(tolerance)
         rotation = None if rotation is None else float(rotation)
     except (TypeError, ValueError):
-        raise ValueError(f"tolerances are {tolerance!r} and {rotation!r}; give numbers") from None
+        raise InputError(f"tolerances are {tolerance!r} and {rotation!r}; give numbers") from None
     if kind is None:
         widths = {sample.windows.shape[2] for sample in samples}
         wrist_widths = widths.intersection(WRIST_CHANNELS)
         if wrist_widths and wrist_widths != widths:
-            raise ValueError(
+            raise InputError(
                 f"windows have {sorted(widths)} channels, so only some can be wrist deltas; "
                 "pass kind='values' (--values), or leave the others out"
             )

@@ -3,6 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from motion_tokenizer.errors import InputError
+
 # Row 4 i + j holds what a[i] * b[j] adds to the quaternion a * conj(b), all in x y z w order.
 # One matrix product on this table is several times quicker than scipy's Rotation on a short window.
 _X, _Y, _Z, _W = np.eye(4)
@@ -34,10 +36,10 @@ def wrist_deltas(poses: ArrayLike, frame: ArrayLike | None = None) -> np.ndarray
     if poses.ndim < 3 or poses.shape[-1] != 7 or poses.shape[-3] < 2:
         raise ValueError(f"poses have shape {poses.shape}; give [steps + 1, hands, 7] with at least 2 poses")
     if not np.isfinite(poses).all():
-        raise ValueError("poses hold NaN or infinity; drop those frames")
+        raise InputError("poses hold NaN or infinity; drop those frames")
     quaternions = poses[..., 3:]
     if (np.abs(np.einsum("...i,...i", quaternions, quaternions) - 1) > 0.05).any():
-        raise ValueError("poses hold a quaternion that is not of unit length; give x y z qx qy qz qw")
+        raise InputError("poses hold a quaternion that is not of unit length; give x y z qx qy qz qw")
 
     before, after = poses[..., :-1, :, :], poses[..., 1:, :, :]
     turn = (after[..., 3:, None] * before[..., None, 3:]).reshape(-1, 16) @ _TIMES_CONJUGATE
@@ -60,7 +62,7 @@ def wrist_deltas(poses: ArrayLike, frame: ArrayLike | None = None) -> np.ndarray
 def _direction(vector: ArrayLike, name: str) -> np.ndarray:
     vector = np.asarray(vector, dtype=np.float64)
     if vector.shape != (3,) or not 0 < vector @ vector < np.inf:
-        raise ValueError(f"{name} is no direction; give 3 finite numbers, not all zero")
+        raise InputError(f"{name} is no direction; give 3 finite numbers, not all zero")
     return vector / np.sqrt(vector @ vector)
 
 

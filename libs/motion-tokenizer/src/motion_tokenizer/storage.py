@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from motion_tokenizer.codec import BudgetCodec
+from motion_tokenizer.errors import InputError
 from motion_tokenizer.fast_codec import FastCodec
 from motion_tokenizer.schemas import VERSION, BudgetFile, FastFile, FastProcessor, FastTokenizer, describe
 
@@ -59,7 +60,7 @@ def load(name: str | os.PathLike[str], revision: str | None) -> BudgetCodec | Fa
     )
 
 
-class _NewerVersion(ValueError):
+class _NewerVersion(InputError):
     """Not damage, so it keeps its own message."""
 
 
@@ -80,7 +81,7 @@ def _contents(path: Path) -> Iterator[dict[str, Any]]:
         if isinstance(error, ValidationError):
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc'])) or 'file'}: {first['msg']}"
-        raise ValueError(f"{path} is not a usable tokenizer ({cause}); copy or save it again") from None
+        raise InputError(f"{path} is not a usable tokenizer ({cause}); copy or save it again") from None
 
 
 def _locate(name: str | os.PathLike[str], revision: str | None) -> Path:

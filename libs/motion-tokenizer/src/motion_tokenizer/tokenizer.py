@@ -15,6 +15,7 @@ from motion_tokenizer import alphabet
 from motion_tokenizer.budget import DEFAULT_TOLERANCE, ErrorBudget, Kind
 from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape, flatten_ids
 from motion_tokenizer.codec import BudgetCodec
+from motion_tokenizer.errors import InputError
 from motion_tokenizer.fast_codec import FastCodec
 from motion_tokenizer.fitting import fit_codec
 from motion_tokenizer.vocabulary import DEFAULT_VOCAB_SIZE
@@ -100,7 +101,7 @@ class MotionTokenizer:
                 check_finite(block)
                 ids, bounds = self._codec.encode(block)
             except Refused as refusal:
-                raise ValueError(f"window {first + refusal.index} {refusal.reason}") from None
+                raise InputError(f"window {first + refusal.index} {refusal.reason}") from None
             flat = ids.tolist()
             sequences += [flat[start:end] for start, end in pairwise(bounds.tolist())]
         return sequences
