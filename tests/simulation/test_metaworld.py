@@ -59,7 +59,7 @@ def test_physics_and_success_are_stock_meta_world(push):
     stock.set_state(stock.data.qpos, stock.data.qvel)
     successes = []
     for _ in range(25):
-        push.pictures()
+        push.images()
         action = push.expert_action()
         steps = [stock.step(action) for _ in range(4)]
         successes.append(push.step(action))
@@ -74,7 +74,7 @@ def test_scenes_are_new_and_their_markers_are_seen_where_they_are(push):
         push.reset(np.random.default_rng(seed))
         goals.append(push._simulator._target_pos.copy())
         markers = []
-        for picture in push.pictures().values():
+        for picture in push.images().values():
             red, green, _ = np.moveaxis(picture.astype(int), -1, 0)
             markers.append(np.nonzero((green > red + 40) & (green > picture[..., 2].astype(int) + 40))[1])
         assert all(len(marker) for marker in markers)
@@ -87,14 +87,14 @@ def test_scenes_are_new_and_their_markers_are_seen_where_they_are(push):
 
 def test_filming_and_other_environments_leave_the_pictures_alone(push):
     push.reset(np.random.default_rng(1000))
-    before = push.pictures()
+    before = push.images()
     assert push.video_frame().shape == (256, 256, 3)
     with closing(MetaWorldConfig(cameras=("main",), show_arm=True).make("push")) as other:
         other.reset(np.random.default_rng(1000))
-        with_arm = other.pictures()
+        with_arm = other.images()
     assert list(with_arm) == ["main"]
     assert 0.01 < (with_arm["main"] != before["main"]).any(axis=-1).mean() < 0.5
-    np.testing.assert_equal(push.pictures(), before)
+    np.testing.assert_equal(push.images(), before)
 
 
 def test_the_pose_is_xyzw_with_the_fingers_down(push):

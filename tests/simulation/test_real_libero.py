@@ -34,7 +34,7 @@ def test_an_episode_after_another_equals_the_usual_loop_on_a_new_simulator():
             ours.reset(np.random.default_rng(episode), episode)
             for action in actions:
                 ours.step(action)
-        state, pictures, physics = ours.state(), ours.pictures(), ours._simulator.get_sim_state()
+        state, pictures, physics = ours.state(), ours.images(), ours._simulator.get_sim_state()
 
     from libero.libero.benchmark import get_benchmark
     from libero.libero.envs import OffScreenRenderEnv
@@ -66,10 +66,10 @@ def test_success_follows_the_instruction(shift, words, lit):
     with closing(world.make(STOVE)) as environment:
         assert environment.instruction == f"turn {words} the stove"
         environment.reset(np.random.default_rng(0), 0)
-        first = environment.pictures()
+        first = environment.images()
         assert not environment.step(np.zeros(7))
         environment._simulator.sim.data.set_joint_qpos("flat_stove_1_button", 1.5 if lit else -0.004)
         assert environment.step(np.zeros(7))
         environment.reset(np.random.default_rng(1), 1)
         environment.reset(np.random.default_rng(0), 0)
-        np.testing.assert_equal(environment.pictures(), first)
+        np.testing.assert_equal(environment.images(), first)

@@ -38,7 +38,7 @@ if __name__ == "__main__":
     # An environment left open must end quietly, and Triton must still load after Mesa.
     left_open = world.make("reach")
     left_open.reset(np.random.default_rng(1000))
-    left_open.pictures()
+    left_open.images()
     if importlib.util.find_spec("triton"):
         import triton
 """

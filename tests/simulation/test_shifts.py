@@ -29,7 +29,7 @@ def solve(environment):
 @pytest.fixture(scope="module")
 def usual():
     with closing(WORLD.make("push")) as environment:
-        return start(environment), environment.pictures()["main"], solve(environment)
+        return start(environment), environment.images()["main"], solve(environment)
 
 
 @pytest.mark.parametrize(
@@ -38,13 +38,13 @@ def usual():
 def test_looks_and_words_leave_the_physics_alone(usual, shift, least, most):
     with closing(WORLD.shifted(shift).make("push")) as environment:
         np.testing.assert_array_equal(start(environment), usual[0])
-        picture = environment.pictures()["main"]
+        picture = environment.images()["main"]
         assert least <= (picture != usual[1]).any(axis=-1).mean() <= most
         assert (environment.instruction == INSTRUCTIONS["push"]) == (shift != "semantic")
         np.testing.assert_array_equal(solve(environment), usual[2])
         start(environment, 1001)
         start(environment)
-        np.testing.assert_array_equal(environment.pictures()["main"], picture)
+        np.testing.assert_array_equal(environment.images()["main"], picture)
 
 
 @pytest.mark.parametrize(("task", "x", "low", "high"), [("push", 4, -0.1, 0.1), ("reach", -3, -0.1, 0.1)])
@@ -62,7 +62,7 @@ def test_moved_scenes_are_outside_the_recorded_range_and_solved(task, x, low, hi
 def test_a_new_goal_has_the_same_picture_and_the_old_behaviour_fails(task):
     with closing(WORLD.make(task)) as plain, closing(WORLD.shifted("task").make(task)) as changed:
         np.testing.assert_array_equal(start(changed), start(plain))
-        np.testing.assert_equal(changed.pictures(), plain.pictures())
+        np.testing.assert_equal(changed.images(), plain.pictures())
         assert changed.instruction != plain.instruction
         assert not any(changed.step(action) for action in solve(plain))
         start(changed), start(plain)

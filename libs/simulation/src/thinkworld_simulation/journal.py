@@ -3,13 +3,14 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from thinkworld_episodes import InputError
+from thinkworld_episodes.atomic import write_atomically
 from thinkworld_simulation.scores import Rollout
 from thinkworld_simulation.video import encode_mp4
 
@@ -19,11 +20,13 @@ _FIELDS = {"shift": str, "task": str, "episode": int, "success": bool, "steps": 
 
 
 class Journal:
+    """Reads and writes the files in a benchmark's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def finished(self) -> list[Rollout]:
-        """Also removes the unfinished last line that a crash may have left."""
+        """Reads the saved episodes, and removes the unfinished last line that a crash may have left."""
         path = self._folder / _EPISODES
         if not path.exists():
             return []
@@ -31,7 +34,7 @@ class Journal:
         whole = content[: content.rfind(b"\n") + 1]
         try:
             rollouts = [_rollout(json.loads(line)) for line in whole.splitlines()]
-        except (ValueError, KeyError, TypeError) as error:
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
             raise InputError(
                 f"{path} is damaged; delete the broken line, and its episode runs again"
             ) from error
@@ -39,18 +42,18 @@ class Journal:
         return rollouts
 
     def add(self, rollout: Rollout, fps: float) -> None:
+        """Saves an episode: its video first, so that a listed episode always has one."""
         if rollout.frames is not None:
             name = f"{rollout.task}.{rollout.episode}.{'success' if rollout.success else 'failure'}.mp4"
-            self.write(Path("videos", rollout.shift, name), encode_mp4(rollout.frames, round(fps)))
+            self.write(Path("videos", rollout.shift, name), encode_mp4(rollout.frames, max(1, round(fps))))
         line = json.dumps({name: getattr(rollout, name) for name in _FIELDS}) + "\n"
-        _save(self._folder / _EPISODES, "ab", line.encode())
+        with (self._folder / _EPISODES).open("ab") as file:
+            file.write(line.encode())
+            file.flush()
+            os.fsync(file.fileno())
 
     def write(self, name: str | Path, content: bytes) -> None:
-        path = self._folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f".{path.name}.partial")
-        _save(partial, "wb", content)
-        partial.replace(path)
+        write_atomically(self._folder / name, content)
 
 
 @contextmanager
@@ -60,11 +63,7 @@ def open_journal(folder: Path, settings: Mapping[str, Any]) -> Iterator[Journal]
     names = {path.name for path in folder.iterdir() if not path.name.startswith(".")}
     if names and _SETTINGS not in names:
         raise InputError(f"{folder} is not an evaluation, yet holds {min(names)}; use a new or empty folder")
-    try:
-        held = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise OSError(f"another process is using {folder}; wait for it, or use another folder") from None
-    with held:
+    with exclusive(folder / ".lock", folder):
         journal, now = Journal(folder), json.loads(json.dumps({"version": _VERSION, **settings}))
         if (folder / _EPISODES).exists():
             _check_same(folder, now)
@@ -73,11 +72,19 @@ def open_journal(folder: Path, settings: Mapping[str, Any]) -> Iterator[Journal]
         yield journal
 
 
+def exclusive(lock: Path, folder: Path) -> AbstractContextManager[object]:
+    """Takes the file `lock`, or raises OSError if another process holds it to work in `folder`."""
+    try:
+        return FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise OSError(f"another process is using {folder}; wait for it, or use another folder") from None
+
+
 def _check_same(folder: Path, now: dict[str, Any]) -> None:
     path = folder / _SETTINGS
     try:
         before = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is damaged; restore it, or use another folder") from error
     if not isinstance(before, dict) or before.get("version") != _VERSION:
         raise InputError(f"{path} is not of format version {_VERSION}; upgrade, or use another folder")
@@ -99,10 +106,3 @@ def _rollout(fields: dict[str, Any]) -> Rollout:
     if any(type(fields[name]) is not kind for name, kind in _FIELDS.items()):
         raise TypeError(fields)
     return Rollout(**fields)
-
-
-def _save(path: Path, mode: str, content: bytes) -> None:
-    with path.open(mode) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

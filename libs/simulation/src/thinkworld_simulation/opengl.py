@@ -68,7 +68,7 @@ def choose_backend() -> str:
 
 def load_mujoco() -> None:
     """Imports MuJoCo with a back end that works."""
-    # Mesa's threads cost more than they save on small pictures, and workers already fill the cores.
+    # Mesa's threads cost more than they save on small images, and workers already fill the cores.
     os.environ.setdefault("LP_NUM_THREADS", "0")
     backend = os.environ["MUJOCO_GL"] = choose_backend()
     try:
@@ -78,7 +78,7 @@ def load_mujoco() -> None:
 
 
 def open_context(size: int) -> Any:
-    """A current OpenGL context for square pictures of up to `size` pixels."""
+    """A current OpenGL context for square images of up to `size` pixels."""
     backend = choose_backend()
     try:
         # `mujoco.GLContext` is fixed by the first import of mujoco, which may have come before our choice.

@@ -25,7 +25,10 @@ class ShiftScore(Score):
 
 
 class Benchmark(Score):
-    """The score and `tasks` pool the shifted episodes, or the unshifted ones if there are no others."""
+    """The result of `run_benchmark`.
+
+    `success` and `tasks` pool the shifted episodes, or the unshifted ones if no shift was run.
+    """
 
     version: Literal[1] = 1
     tasks: dict[str, Score]
@@ -35,10 +38,11 @@ class Benchmark(Score):
     left_out: dict[Shift, dict[str, str]]
     """The tasks that each shift did not run, and why."""
     seed: int
-    mujoco_version: str
+    mujoco_version: str | None
+    """None for a simulator that is not MuJoCo."""
 
     def omissions(self) -> list[str]:
-        """`left_out` in sentences."""
+        """Describes `left_out` in sentences, one for each shift and reason."""
         lines = []
         for shift, reasons in self.left_out.items():
             for reason in dict.fromkeys(reasons.values()):
@@ -48,7 +52,7 @@ class Benchmark(Score):
         return lines
 
     def table(self) -> str:
-        """Success in percent: the unshifted suites and their mean, then the shifts and theirs."""
+        """Formats success in percent: the unshifted suites and their mean, then the shifts and theirs."""
         blocks: list[dict[str, Score | None]] = []
         if plain := self.shifts.get("none"):
             blocks.append(dict(plain.suites or {"unshifted": plain}))
@@ -68,6 +72,7 @@ class Benchmark(Score):
 
 
 def summarise(rollouts: Sequence[Rollout], world: World, **fields: Any) -> Benchmark:
+    """Scores `rollouts` by shift, suite and task. `fields` are the rest of `Benchmark`'s."""
     shifts = {
         shift: _shift_score(group, world) for shift, group in _grouped(rollouts, lambda r: r.shift).items()
     }

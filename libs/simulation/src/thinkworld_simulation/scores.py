@@ -1,9 +1,7 @@
 """Success rates with their uncertainty."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,17 +11,24 @@ from pydantic import BaseModel, ConfigDict, Field, InstanceOf
 from thinkworld_episodes import InputError
 from thinkworld_simulation.shifts import Shift
 
-_Z = NormalDist().inv_cdf(0.975)
-
 
 def wilson_interval(successes: int, episodes: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a success rate."""
+    """Computes Wilson's 95% interval for a success rate.
+
+    Args:
+        successes: From 0 to `episodes`.
+        episodes: At least 1.
+
+    Returns:
+        The lower and the upper bound, each from 0 to 1.
+    """
+    # Imported here because it is slow to import, and simulation workers never need it.
+    from scipy.stats import binomtest
+
     if episodes < 1 or not 0 <= successes <= episodes:
         raise InputError(f"{successes} successes in {episodes} episodes; give 0 to n successes in n >= 1")
-    centre = successes + _Z**2 / 2
-    radius = _Z * math.sqrt(successes * (episodes - successes) / episodes + _Z**2 / 4)
-    low, high = (centre - radius) / (episodes + _Z**2), (centre + radius) / (episodes + _Z**2)
-    return (0.0 if successes == 0 else low, 1.0 if successes == episodes else high)
+    interval = binomtest(successes, episodes).proportion_ci(method="wilson")
+    return float(interval.low), float(interval.high)
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Rollout:
 
 
 class Score(BaseModel):
+    """The fraction of episodes that succeeded."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     success: float = Field(ge=0, le=1)
@@ -62,6 +69,7 @@ class Evaluation(Score):
     tasks: dict[str, Score]
     seed: int
     max_steps: int
-    mujoco_version: str
+    mujoco_version: str | None
+    """None for a simulator that is not MuJoCo."""
     videos: dict[str, tuple[InstanceOf[Rollout], ...]] = Field(default={}, exclude=True, repr=False)
     """Each task's first episodes with their frames, successful or not. Left out of the JSON."""

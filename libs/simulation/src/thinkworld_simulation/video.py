@@ -11,7 +11,15 @@ from thinkworld_episodes import InputError
 
 
 def encode_mp4(frames: NDArray[np.uint8], fps: int = 20) -> bytes:
-    """`[frames, height, width, 3]` RGB pictures as H.264 in MP4."""
+    """Encodes a video as H.264 in MP4.
+
+    Args:
+        frames: uint8 RGB, `[frames, height, width, 3]`. An odd side gets one more pixel.
+        fps: Frames per second.
+
+    Returns:
+        The file's content.
+    """
     if frames.ndim != 4 or frames.shape[-1] != 3 or frames.dtype != np.uint8 or frames.size == 0:
         raise InputError(f"frames are {frames.dtype} {frames.shape}; give uint8 [frames, height, width, 3]")
     # Browsers play only 4:2:0 colour, which needs even sides.

@@ -1,4 +1,4 @@
-"""One LIBERO task, seen as its datasets show it. Pictures are drawn only when asked for."""
+"""One LIBERO task, seen as its datasets show it. Images are drawn only when asked for."""
 
 import io
 import os
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from thinkworld_episodes import InputError
 from thinkworld_episodes.types import Image
-from thinkworld_simulation.libero.config import CONTROL_RATE, LiberoConfig
+from thinkworld_simulation.libero.config import CONTROL_RATE, LiberoSettings
 from thinkworld_simulation.libero.start_states import read_start_states
 from thinkworld_simulation.libero.tasks import TaskFiles
 
@@ -23,7 +23,7 @@ _WAIT = (0, 0, 0, 0, 0, 0, -1)
 class LiberoEnvironment:
     """Build it with `LiberoConfig.make`, and close it when done."""
 
-    def __init__(self, files: TaskFiles, config: LiberoConfig) -> None:
+    def __init__(self, files: TaskFiles, config: LiberoSettings) -> None:
         self.instruction = files.instruction
         self._files, self._config = files, config
         self._start_states = read_start_states(files.start_states)
@@ -62,10 +62,12 @@ class LiberoEnvironment:
         rotation = quaternion[:3] * (2 * np.arctan2(sine, quaternion[3]) / sine if sine else 0)
         return np.concatenate([position, rotation, fingers]).astype(np.float32)
 
-    def pictures(self) -> dict[str, Image]:
+    def images(self) -> dict[str, Image]:
         cameras = (self._config.main_camera, _MAIN), (self._config.wrist_camera, _WRIST)
-        # Every dataset turns the simulator's pictures by 180 degrees, which is upright but mirrored.
+        # Every dataset turns the simulator's images by 180 degrees, which is upright but mirrored.
         return {name: self._draw(camera)[::-1, ::-1].copy() for name, camera in cameras if name}
+
+    pictures = images  # Its name in 0.2.0.
 
     def video_frame(self) -> Image:
         """Upright, and not mirrored."""

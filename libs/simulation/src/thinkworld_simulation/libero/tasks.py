@@ -17,7 +17,7 @@ STEP_CAPS = {"spatial": 220, "object": 280, "goal": 300, "long": 520}
 
 
 def libero_folder() -> Path:
-    """That of the package. LIBERO's own settings file names the first copy ever imported, which may be another."""
+    """Finds the installed package. LIBERO's settings file names the first copy ever imported, so it is ignored."""
     spec = importlib.util.find_spec("libero")
     for location in (spec and spec.submodule_search_locations) or ():
         if Path(location, "libero", "bddl_files").is_dir():
@@ -37,7 +37,14 @@ def suite_tasks() -> dict[str, list[str]]:
 
 
 def libero_tasks(names: Sequence[str] = tuple(SUITES)) -> list[str]:
-    """The tasks that `names` stand for: a suite (`goal`, `libero_goal`), `goal/7` or `goal/turn_on_the_stove`."""
+    """Expands short names of LIBERO's tasks.
+
+    Args:
+        names: Suites (`goal`, `libero_goal`) or tasks (`goal/7`, `goal/turn_on_the_stove`). By default, all.
+
+    Returns:
+        Full names, as `suite/task`.
+    """
     suites, short = suite_tasks(), {folder: suite for suite, folder in SUITES.items()}
     found: list[str] = []
     for name in names:

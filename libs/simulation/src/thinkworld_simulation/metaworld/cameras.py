@@ -13,7 +13,7 @@ from thinkworld_simulation.metaworld.hand import add_hand
 from thinkworld_simulation.opengl import open_context
 
 Robot = Literal["whole", "gripper", "none", "hand"]
-"""How much of the robot a picture shows. `hand` draws another body in its place."""
+"""How much of the robot an image shows. `hand` draws another body in its place."""
 
 DRAWN_GROUPS = 3  # MuJoCo draws groups 0 to 2 unless told otherwise.
 _GRIPPER_GROUP, _HIDDEN_GROUP, _ARM_GROUP = 3, 4, 5
@@ -39,7 +39,7 @@ def group_robot(model: mujoco.MjModel) -> None:
 
 
 class Cameras:
-    """Square pictures of up to `size` pixels, without shadows or reflections."""
+    """Square images of up to `size` pixels, without shadows or reflections."""
 
     def __init__(self, model: mujoco.MjModel, data: mujoco.MjData, size: int, antialias: bool) -> None:
         self._model, self._data = model, data
@@ -74,10 +74,10 @@ class Cameras:
 
         self._gl.make_current()
         viewport = mujoco.MjrRect(0, 0, size, size)
-        picture = np.empty((size, size, 3), np.uint8)
+        image = np.empty((size, size, 3), np.uint8)
         mujoco.mjr_render(viewport, self._scene, self._context)
-        mujoco.mjr_readPixels(picture, None, viewport, self._context)
-        return picture[::-1].copy()
+        mujoco.mjr_readPixels(image, None, viewport, self._context)
+        return image[::-1].copy()
 
     def _add_palm(self) -> None:
         """A box in place of the gripper's housing, which has 12,000 triangles."""

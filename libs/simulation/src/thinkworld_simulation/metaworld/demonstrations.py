@@ -10,9 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import Stream, generator
-from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldConfig, View
+from thinkworld_simulation.metaworld.config import STEP_LIMIT, View
 from thinkworld_simulation.metaworld.shifts import why_not
 from thinkworld_simulation.metaworld.tasks import DEMO_TASKS
+from thinkworld_simulation.metaworld.world import MetaWorldConfig
 from thinkworld_simulation.shifts import Shift
 from thinkworld_simulation.workers import CurrentEnvironment
 
@@ -117,8 +118,8 @@ class Demonstrator:
         actions: list[NDArray[np.float32]] = []
         succeeded, length = False, self._config.max_steps
         while len(actions) < length:
-            for camera, picture in self._pictures(environment).items():
-                images[camera].append(picture)
+            for camera, image in self._images(environment).items():
+                images[camera].append(image)
             state.append(environment.state())
             pose.append(environment.pose())
             actions.append(environment.expert_action())
@@ -126,15 +127,15 @@ class Demonstrator:
                 succeeded, length = True, min(len(actions) + self._config.frames_after_success, STEP_LIMIT)
         if not succeeded:
             return None
-        films = {camera: np.stack(pictures) for camera, pictures in images.items()}
+        films = {camera: np.stack(images) for camera, images in images.items()}
         return Demonstration(
             task, environment.instruction, films, np.stack(state), np.stack(pose), np.stack(actions)
         )
 
-    def _pictures(self, environment: "MetaWorldEnvironment") -> dict[str, NDArray[np.uint8]]:
+    def _images(self, environment: "MetaWorldEnvironment") -> dict[str, NDArray[np.uint8]]:
         if self._config.body == "hand":
-            return {"main": environment.hand_picture(self._config.hand_view)}
-        return environment.pictures()
+            return {"main": environment.hand_image(self._config.hand_view)}
+        return environment.images()
 
     def close(self) -> None:
         self._environments.close()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from thinkworld_episodes.types import Image
 from thinkworld_simulation.metaworld.cameras import Cameras, Robot, group_robot
-from thinkworld_simulation.metaworld.config import ACTION_REPEAT, MetaWorldConfig, View
+from thinkworld_simulation.metaworld.config import ACTION_REPEAT, MetaWorldSettings, View
 from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
 
 _SPECTATOR = View(look_at=(0, 0.68, 0.15), distance=1.1, azimuth=165, elevation=-25, field_of_view=42)
@@ -25,7 +25,7 @@ An imitator would have no room for error, so these experts are told to bring the
 class MetaWorldEnvironment:
     """Build it with `MetaWorldConfig.make`, and close it when done."""
 
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+    def __init__(self, task: str, config: MetaWorldSettings) -> None:
         self.instruction = INSTRUCTIONS[task]
         self._task, self._config = task, config
         self._expert = ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
@@ -50,7 +50,7 @@ class MetaWorldEnvironment:
         mujoco.mj_resetData(simulator.model, simulator.data)
         simulator.np_random = scene
         self._observation, _ = simulator.reset()
-        # Or the first picture would show fixtures and markers where they stood before the draw.
+        # Or the first image would show fixtures and markers where they stood before the draw.
         mujoco.mj_forward(simulator.model, simulator.data)
 
     def step(self, action: NDArray[np.floating]) -> bool:
@@ -82,19 +82,21 @@ class MetaWorldEnvironment:
         hand = self._simulator.data.body("hand")
         return np.concatenate([hand.xpos, np.roll(hand.xquat, -1)])
 
-    def pictures(self) -> dict[str, Image]:
+    def images(self) -> dict[str, Image]:
         config = self._config
         cameras = self._sized(config.image_size)
         robot: Robot = "whole" if config.show_arm else "gripper"
-        pictures = {}
+        images = {}
         if "main" in config.cameras:
-            pictures["main"] = cameras.draw(config.main, config.image_size, robot)
+            images["main"] = cameras.draw(config.main, config.image_size, robot)
         if "wrist" in config.cameras:
             hand = self._simulator.data.body("hand").xpos
-            pictures["wrist"] = cameras.draw(config.wrist, config.image_size, "none", origin=hand)
-        return pictures
+            images["wrist"] = cameras.draw(config.wrist, config.image_size, "none", origin=hand)
+        return images
 
-    def hand_picture(self, view: View) -> Image:
+    pictures = images  # Its name in 0.2.0.
+
+    def hand_image(self, view: View) -> Image:
         """The scene with a hand-like body doing what the robot does."""
         return self._sized(self._config.image_size).draw(view, self._config.image_size, "hand")
 

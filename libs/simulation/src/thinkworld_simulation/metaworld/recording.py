@@ -1,15 +1,16 @@
 """Writes demonstrations as a LeRobot dataset."""
 
 import os
-import tempfile
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from thinkworld_episodes.writer import LeRobotWriter
+from thinkworld_episodes import LeRobotWriter
+from thinkworld_episodes.atomic import atomic_folder
 from thinkworld_simulation.environment import check_seed
-from thinkworld_simulation.metaworld.config import MetaWorldConfig
+from thinkworld_simulation.journal import exclusive
 from thinkworld_simulation.metaworld.demonstrations import Demonstration, Demonstrator, RecordConfig
+from thinkworld_simulation.metaworld.world import MetaWorldConfig
 from thinkworld_simulation.workers import check_count, run_episodes
 
 
@@ -22,44 +23,63 @@ def record_demonstrations(
     workers: int = 1,
     on_episode: Callable[[Demonstration], object] | None = None,
 ) -> Path:
-    """Records successful episodes into `folder`, a new LeRobot v3.0 dataset, and returns its path.
+    """Records successful episodes of the scripted experts as a LeRobot v3.0 dataset.
 
-    The folder appears only once it is whole, and holds the same data for any number of workers.
-    `on_episode` is called in this process after each episode is written.
+    Args:
+        folder: A new or empty folder. The dataset appears there only once it is whole.
+        world: The cameras.
+        config: The tasks, their numbers of episodes, and who performs them.
+        seed: Draws the scenes, none of which evaluation uses.
+        workers: Processes. The dataset has the same bytes for any number.
+        on_episode: Called in this process after each episode is written.
+
+    Returns:
+        The dataset's absolute path.
     """
     check_seed(seed)
     check_count("workers", workers, 1)
     folder = Path(folder).expanduser().resolve()
+    jobs = ((task, episode) for task, count in config.counts.items() for episode in range(count))
+    with (
+        new_dataset(folder) as partial,
+        LeRobotWriter(
+            partial,
+            fps=world.fps,
+            robot_type=world.robot_type if config.body == "robot" else "simhand",
+            cameras=world.cameras if config.body == "robot" else ["main"],
+            state_names=world.state_names,
+            action_names=world.action_names,
+            pose_names=("x", "y", "z", "qx", "qy", "qz", "qw"),
+        ) as writer,
+        closing(run_episodes(Demonstrator(world, config, seed), jobs, workers)) as demonstrations,
+    ):
+        for episode in demonstrations:
+            writer.add_episode(
+                images=episode.images,
+                state=episode.state,
+                actions=episode.actions,
+                task=episode.instruction,
+                pose=episode.pose,
+            )
+            if on_episode is not None:
+                on_episode(episode)
+    return folder
+
+
+@contextmanager
+def new_dataset(folder: Path) -> Iterator[Path]:
+    """Yields a hidden folder to fill, which becomes `folder` only if the block succeeds.
+
+    What a killed recording left there is deleted first, so its episodes never pass for a whole dataset.
+    """
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} already exists and is not an empty folder; record into a new one")
     folder.parent.mkdir(parents=True, exist_ok=True)
-
-    jobs = ((task, episode) for task, count in config.counts.items() for episode in range(count))
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.partial-", dir=folder.parent) as scratch:
-        partial = Path(scratch, "dataset")
-        with (
-            LeRobotWriter(
-                partial,
-                fps=world.fps,
-                robot_type=world.robot_type if config.body == "robot" else "simhand",
-                cameras=world.cameras if config.body == "robot" else ["main"],
-                state_names=world.state_names,
-                action_names=world.action_names,
-                pose_names=("x", "y", "z", "qx", "qy", "qz", "qw"),
-            ) as writer,
-            closing(run_episodes(Demonstrator(world, config, seed), jobs, workers)) as demonstrations,
-        ):
-            for episode in demonstrations:
-                writer.add_episode(
-                    images=episode.images,
-                    state=episode.state,
-                    actions=episode.actions,
-                    task=episode.instruction,
-                    pose=episode.pose,
-                )
-                if on_episode is not None:
-                    on_episode(episode)
-        if folder.exists():
-            folder.rmdir()  # Windows does not rename over an empty folder.
-        partial.rename(folder)
-    return folder
+    lock = folder.with_name(f".{folder.name}.lock")
+    with exclusive(lock, folder):
+        try:
+            with atomic_folder(folder) as partial:
+                yield partial
+        finally:
+            with suppress(OSError):  # Windows cannot delete an open file.
+                lock.unlink()

@@ -9,7 +9,7 @@ from metaworld.policies import ENV_POLICY_MAP
 from numpy.typing import NDArray
 
 from thinkworld_simulation.metaworld.cameras import DRAWN_GROUPS
-from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldConfig
+from thinkworld_simulation.metaworld.config import STEP_LIMIT, MetaWorldSettings
 from thinkworld_simulation.metaworld.environment import JUDGED_AT_FINGERTIPS, MetaWorldEnvironment
 from thinkworld_simulation.metaworld.shifts import NEW_GOALS, PARAPHRASES
 from thinkworld_simulation.shifts import Shift
@@ -31,7 +31,7 @@ def _own_stream(scene: np.random.Generator) -> np.random.Generator:
 class Recoloured(MetaWorldEnvironment):
     """Every part of the task's objects gets a colour at least a quarter of the hue circle from its own."""
 
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+    def __init__(self, task: str, config: MetaWorldSettings) -> None:
         super().__init__(task, config)
         model = self._simulator.model
         self._parts = []
@@ -70,7 +70,7 @@ class Redecorated(MetaWorldEnvironment):
 class Moved(MetaWorldEnvironment):
     """Object and goal slide sideways together, until the object is outside the range that recording draws from."""
 
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+    def __init__(self, task: str, config: MetaWorldSettings) -> None:
         super().__init__(task, config)
         self._draw = self._simulator._get_state_rand_vec
         self._simulator._get_state_rand_vec = self._draw_moved
@@ -106,7 +106,7 @@ class Moved(MetaWorldEnvironment):
 
 
 class Paraphrased(MetaWorldEnvironment):
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+    def __init__(self, task: str, config: MetaWorldSettings) -> None:
         super().__init__(task, config)
         self.instruction = PARAPHRASES[task]
 
@@ -114,7 +114,7 @@ class Paraphrased(MetaWorldEnvironment):
 class Redirected(MetaWorldEnvironment):
     """Only the instruction tells of the new goal: the scene, marker included, is the usual one to the pixel."""
 
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+    def __init__(self, task: str, config: MetaWorldSettings) -> None:
         super().__init__(task, config)
         self._kind, self.instruction = NEW_GOALS[task]
         if self._kind == "reverse":

@@ -4,7 +4,7 @@ import mujoco
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkworld_simulation.metaworld.config import MetaWorldConfig
+from thinkworld_simulation.metaworld.config import MetaWorldSettings
 from thinkworld_simulation.metaworld.environment import MetaWorldEnvironment
 from thinkworld_simulation.metaworld.tasks import SKILLS
 
@@ -15,7 +15,7 @@ _TRAVEL, _TOLERANCE = 0.16, 0.02
 class Drawer(MetaWorldEnvironment):
     """Succeeds once the drawer has been brought to each of the task's positions, in order."""
 
-    def __init__(self, task: str, config: MetaWorldConfig) -> None:
+    def __init__(self, task: str, config: MetaWorldSettings) -> None:
         super().__init__("drawer-open", config)
         self.instruction = SKILLS[task]
         self._goals = [_TRAVEL if skill == "open" else 0.0 for skill in task.split("-")[1:]]
