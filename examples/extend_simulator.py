@@ -2,7 +2,7 @@
 
 To evaluate a checkpoint that was trained on recordings of it:
 
-    PYTHONPATH=examples thinkworld eval CHECKPOINT --env extend_simulator:Plane
+    cd examples && thinkworld eval CHECKPOINT --env extend_simulator:Plane
 """
 
 from dataclasses import dataclass

@@ -145,10 +145,8 @@ def load_world(name: str, **settings: Any) -> World:
         The world. An error in the user's own code keeps its traceback.
     """
     make = resolve(name)
-    if not callable(make):
-        raise InputError(f"{name} is not a class or a function; name a World subclass")
     if inspect.isabstract(make):
-        missing = ", ".join(sorted(make.__abstractmethods__))  # type: ignore[attr-defined]
+        missing = ", ".join(sorted(make.__abstractmethods__))
         raise InputError(f"{name} lacks {missing}; define them in the class")
     try:
         inspect.signature(make).bind(**settings)
