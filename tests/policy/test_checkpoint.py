@@ -103,7 +103,7 @@ def test_a_part_of_another_model_is_refused(other, copy, part):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("thinkworld.json", '"version": 1', '"version": 2', r"version 2.*upgrade ThinkWorld\.$"),
+        ("thinkworld.json", '"version": 2', '"version": 3', r"version 3.*upgrade ThinkWorld\.$"),
         ("expert/config.json", '"version": 1', '"version": 2', r"version 2.*upgrade [\w-]+$"),
         ("thinkworld.json", '"grip"\n', '"grip", "more"\n', "channels and the statistics of arm"),
         ("thinkworld.json", '"max_tokens"', '"max_token"', "max_token"),

@@ -40,6 +40,11 @@ class Embodiment(BaseModel):
         """Rows in one window of wrist deltas or actions."""
         return max(1, round(self.fps * self.horizon))
 
+    @property
+    def execute_steps(self) -> int:
+        """How many steps of a chunk are executed before the next one by default: half, as in the paper."""
+        return max(1, self.steps // 2)
+
 
 @dataclass(frozen=True)
 class Observation:

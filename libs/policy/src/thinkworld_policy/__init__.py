@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from thinkworld_episodes import Observation as Observation
     from thinkworld_policy.backbones.scratch import ScratchConfig as ScratchConfig
     from thinkworld_policy.checkpoint.manifest import Manifest as Manifest
+    from thinkworld_policy.checkpoint.manifest import StageRecord as StageRecord
     from thinkworld_policy.checkpoint.storage import load_model as load_model
     from thinkworld_policy.checkpoint.storage import save_model as save_model
     from thinkworld_policy.inference.runtime import Policy as Policy
@@ -36,7 +37,7 @@ _NAMES = {
     "backbones.scratch": ("ScratchConfig",),
     "processing.batch": ("Batch", "Counts", "Example", "collate", "to_device"),
     "model.build": ("ModelConfig", "build_model"),
-    "checkpoint.manifest": ("Manifest",),
+    "checkpoint.manifest": ("Manifest", "StageRecord"),
     "checkpoint.storage": ("load_model", "save_model"),
     "model.vla": ("ForwardPass", "ThinkWorld"),
     "processing.processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),

@@ -99,3 +99,6 @@ def _ordered(block: NDArray[np.float32]) -> NDArray[np.uint32]:
     """`[channels, rows]` integers that sort as the floats do."""
     bits = np.ascontiguousarray(block.T).view(np.uint32)
     return np.where(bits >> 31, ~bits, bits | 0x80000000)
+
+
+percentile_statistics = training_statistics

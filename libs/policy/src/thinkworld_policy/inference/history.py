@@ -37,8 +37,7 @@ class History:
     def _time(self, observation: Observation) -> float:
         last = self._encoden[-1][0] if self._encoden else None
         if observation.time is None:
-            # The paper's loop: half a chunk is executed between calls.
-            return 0.0 if last is None else last + max(1, self._embodiment.steps // 2) / self._embodiment.fps
+            return 0.0 if last is None else last + self._embodiment.execute_steps / self._embodiment.fps
         if last is not None and observation.time < last:
             raise InputError(
                 f"The time went back from {last:g} s to {observation.time:g} s: call reset() between episodes."

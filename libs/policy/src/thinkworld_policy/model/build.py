@@ -103,6 +103,7 @@ def _build(
         future_queries=config.future.queries,
         embodiments=dict(embodiments),
         statistics=dict(statistics),
+        relative_actions=config.relative_actions,
         pretrained=isinstance(config.backbone, str) and not config.random_weights,
     )
     robots = [embodiments[name] for name in embodiments if statistics.get(name, Statistics()).actions]
