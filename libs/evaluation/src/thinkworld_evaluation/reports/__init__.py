@@ -1,0 +1,1 @@
+"""The HTML report: where its contents come from, and how they are drawn."""

@@ -1,0 +1,171 @@
+"""The end of a run: its measurements, `results.json` and the report."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from future_imagination import CachedTarget
+from thinkworld_episodes import MixtureConfig, Source
+from thinkworld_episodes.atomic import write_atomically
+from thinkworld_evaluation.analyses.examine import NEVER_IMAGINED, examine
+from thinkworld_evaluation.analyses.subject import subject_of
+from thinkworld_evaluation.closed_loop import default_workers, evaluate_closed_loop
+from thinkworld_evaluation.config import ReportConfig
+from thinkworld_evaluation.hardware import Hardware, choose_device
+from thinkworld_evaluation.intervals import Measure
+from thinkworld_evaluation.metaworld import METAWORLD
+from thinkworld_evaluation.path_error import measure_path_error
+from thinkworld_evaluation.reports.page import write_report
+from thinkworld_evaluation.runs import RunFolder
+from thinkworld_evaluation.sources import named
+from thinkworld_policy.checkpoint.storage import load_manifest
+
+
+def conclude_run(
+    run: RunFolder,
+    sources: Sequence[Source],
+    mixture: MixtureConfig,
+    *,
+    device: torch.device | str,
+    bf16: bool | None,
+    micro_batch: int,
+    target: CachedTarget,
+    notes: Sequence[str] = (),
+    backbone: Any = None,
+) -> dict[str, Any]:
+    """Judges a run whose training has ended, and writes its `results.json` and its report.
+
+    A run that already has results keeps them, and only its report is written again.
+
+    Args:
+        run: The folder, with its `recipe.json`, its metrics and its checkpoints.
+        sources: The opened data that it was trained on.
+        mixture: How they were read and split.
+        device: Where the models run.
+        bf16: Whether the backbone computes in BF16. None chooses the faster.
+        micro_batch: The samples that fit the device at a time.
+        target: The DINO encoder, with whatever features training has cached.
+        notes: What training had to say, such as why a stage was skipped. The report shows each.
+        backbone: The class, or its `module:Name`, of a backbone that is not ThinkWorld's own.
+
+    Returns:
+        What `results.json` holds.
+    """
+    if not run.file("results").exists():
+        recipe, hardware = run.read("recipe"), Hardware(choose_device(device), bf16, micro_batch)
+        steps = groupby(run.read_metrics(), lambda line: line["stage"])
+        results: dict[str, Any] = {
+            "sources": [source.summary() for source in sources],
+            "problems": {source.name: source.problems for source in sources},
+            "notes": list(notes),
+            "stages": {name: _summarise(list(lines)) for name, lines in steps},
+        }
+        measures: dict[str, Measure] = {}
+        if "rl" in results["stages"]:
+            before = run.model_after("vlm_sft") if "vlm_sft" in results["stages"] else recipe["init"]
+            errors = measure_path_error(
+                before, run.model_after("rl"), sources, mixture, recipe["rl"], hardware
+            )
+            results |= _path_error_fields(errors)
+            measures |= {f"path_error.{name}": measure for name, measure in errors.items()}
+
+        config = ReportConfig.model_validate(recipe["report"])
+        if config.samples:
+            subject, analyses = subject_of(run), NEVER_IMAGINED
+            if subject:
+                analyses = examine(subject, named(sources, config.sources), mixture, target, hardware, config)
+            analyses.store(run)
+            if analyses.table:
+                results["imagination"] = analyses.model_dump(mode="json", include={"table"})["table"]
+
+        simulation = recipe.get("simulation")
+        if simulation and simulation["episodes"] and METAWORLD in load_manifest(run.checkpoint).acts_for:
+            results |= _simulate(run, simulation, recipe["seed"], hardware, backbone)
+            measures |= _successes(run, by_task=not simulation["shifts"])
+        run.write("measures", {"figures": measures})
+        run.write("results", results)
+    write_report(run)
+    return run.read("results")
+
+
+def _summarise(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Sums up a stage. Its first and last losses are means over a fiftieth of its steps."""
+    span = max(1, len(lines) // 50)
+    return {
+        "steps": len(lines),
+        "seconds": sum(line["seconds"] for line in lines),
+        "first_loss": fmean(line["loss"] for line in lines[:span]),
+        "last_loss": fmean(line["loss"] for line in lines[-span:]),
+        "validation_loss": lines[-1].get("validation_loss"),
+        "dropped": int(sum(line["dropped"] for line in lines)),
+    }
+
+
+def _path_error_fields(errors: Mapping[str, Measure]) -> dict[str, Any]:
+    if not errors:
+        return {}
+    return {
+        "path_error": {name: measure.mean for name, measure in errors.items()},
+        "path_error_intervals": {name: measure.summary()["interval"] for name, measure in errors.items()},
+    }
+
+
+def _simulate(
+    run: RunFolder, simulation: Mapping[str, Any], seed: int, hardware: Hardware, backbone: Any
+) -> dict[str, Any]:
+    """Evaluates the final policy as the recipe's `[simulation]` table asks, and gives the results' fields."""
+    tasks = simulation["tasks"] or simulation["demonstrations"]["tasks"]
+    shifts = {"none", *simulation["shifts"]}
+    planned = len(shifts) * len(tasks) * simulation["episodes"]
+    benchmark = evaluate_closed_loop(
+        run.checkpoint,
+        METAWORLD,
+        tasks=tasks,
+        shifts=list(shifts),
+        episodes=simulation["episodes"],
+        seed=seed,
+        workers=min(torch.get_num_threads(), default_workers(planned)),
+        videos=simulation["videos"],
+        out=run.evaluation,
+        device=hardware.device,
+        backbone=backbone,
+    )
+    for video in (run.evaluation / "videos" / "none").glob("*.mp4"):
+        write_atomically(run.videos / video.name, video.read_bytes())
+    unshifted = benchmark.shifts["none"].model_dump(mode="json", exclude={"suites"})
+    fields = unshifted | {
+        "tasks": list(tasks),
+        "per_task": unshifted["tasks"],
+        "seed": seed,
+        "max_steps": simulation["world"]["max_steps"],
+        "mujoco_version": benchmark.mujoco_version,
+    }
+    shifted = {
+        name: score.model_dump(include={"success", "interval", "episodes"})
+        for name, score in benchmark.shifts.items()
+        if name != "none"
+    }
+    if shifted:
+        fields["shifts"] = shifted
+    return fields
+
+
+def _successes(run: RunFolder, by_task: bool) -> dict[str, Measure]:
+    """Gives each episode's success. A scene's episodes under the several shifts are one group."""
+    measures: dict[str, Measure] = {}
+    for line in map(json.loads, (run.evaluation / "episodes.jsonl").read_bytes().splitlines()):
+        if line["shift"] != "none":
+            figures = [f"shifted.{line['shift']}", "shifted"]
+        elif by_task:
+            figures = ["success", f"success.{line['task']}"]
+        else:
+            figures = ["success"]
+        for figure in figures:
+            values, groups = measures.setdefault(figure, Measure([], []))
+            values.append(float(line["success"]))
+            groups.append(f"{line['task']}/{line['episode']}")
+    return measures

@@ -1,0 +1,120 @@
+"""Figures as tables of text, which the terminal and the report share."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import rich.table
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from thinkworld_simulation import Benchmark
+
+_PATH_ERRORS = {"before": "before RL", "after": "after RL", "no_motion": "predicting no motion"}
+
+
+class Table(NamedTuple):
+    title: str
+    note: str
+    rows: list[list[str]]
+    """The first row holds the columns' names."""
+
+    def print(self) -> None:
+        """Prints to standard output. No cell is cut or wrapped, so that a script can read the lines."""
+        grid = rich.table.Table(box=None, pad_edge=False)
+        for index, name in enumerate(self.rows[0]):
+            grid.add_column(name, justify="right" if index else "left")
+        for row in self.rows[1:]:
+            grid.add_row(*row)
+        if self.title:
+            print(f"{self.title}. {self.note}")
+        Console(markup=False, highlight=False, emoji=False, width=100_000).print(grid)
+
+
+def print_results(results: Mapping[str, Any]) -> None:
+    """Prints the tables of a run's `results.json`, each followed by a blank line."""
+    tables = list(experiment_tables(results))
+    if "success" in results:
+        tables.insert(0, success_table(results, results["per_task"]))
+    for table in tables:
+        table.print()
+        print()
+
+
+def print_benchmark(benchmark: "Benchmark", as_json: bool = False) -> None:
+    """Prints a closed-loop evaluation as tables or as JSON. What it left out goes to standard error."""
+    for line in benchmark.omissions():
+        print(line, file=sys.stderr)
+    if as_json:
+        print(benchmark.model_dump_json())
+        return
+    for name, scores in benchmark.shifts.items():
+        if list(benchmark.shifts) != ["none"]:
+            print(f"Shift: {name}")
+        fields = scores.model_dump()
+        success_table(fields, fields["tasks"]).print()
+        print()
+    if len(benchmark.shifts) > 1 or any(len(scores.suites) > 1 for scores in benchmark.shifts.values()):
+        print(benchmark.table())
+
+
+def success_table(overall: Mapping[str, Any], tasks: Mapping[str, Mapping[str, Any]]) -> Table:
+    rows = [["task", "success", "95% interval", "episodes"]]
+    for name, score in [*tasks.items(), ("all", overall)]:
+        low, high = score["interval"]
+        rows.append([name, f"{score['success']:.0%}", f"{low:.0%} to {high:>4.0%}", str(score["episodes"])])
+    return Table("", "", rows)
+
+
+def experiment_tables(results: Mapping[str, Any]) -> Iterator[Table]:
+    """Yields the tables of path errors, shifts and variants that a run's results have."""
+    if results.get("path_error"):
+        yield _path_error_table(results["path_error"], results["path_error_intervals"])
+    if shifts := results.get("shifts"):
+        rows = [
+            [name, _cell("shifted", score["success"], score["interval"])] for name, score in shifts.items()
+        ]
+        yield Table("Under shifts", "In percent, with 95% intervals.", [["shift", "success"], *rows])
+    if results.get("comparison"):
+        yield from _comparison_tables(results["comparison"])
+
+
+def _path_error_table(errors: Mapping[str, float], intervals: Mapping[str, Sequence[float]]) -> Table:
+    rows = [["", "seen only as video", "labelled"]]
+    for name, title in _PATH_ERRORS.items():
+        cells = [
+            _cell("path_error", errors.get(key), intervals.get(key)) for key in (name, f"labelled_{name}")
+        ]
+        rows.append([title, *cells])
+    note = "Error of the sampled CoD's path on held-out episodes, in mm, with 95% intervals."
+    return Table("Motion learned from video", note, rows)
+
+
+def _comparison_tables(comparison: Mapping[str, Any]) -> Iterator[Table]:
+    variants, seeds = comparison["variants"], ", ".join(map(str, comparison["seeds"]))
+    figures = sorted({figure for own in variants.values() for figure in own})
+    note = "Success in percent and path error in mm. The 95% intervals cover the episodes, not the training."
+    yield Table(f"Variants on seeds {seeds}", note, _grid(figures, variants))
+    differences = {
+        name: {figure: cell["difference"] for figure, cell in own.items() if "difference" in cell}
+        for name, own in variants.items()
+    }
+    if differences := {name: own for name, own in differences.items() if own}:
+        title = f"Differences from {comparison['against']}"
+        yield Table(title, "Paired by seed and episode.", _grid(figures, differences))
+
+
+def _grid(figures: Sequence[str], variants: Mapping[str, Mapping[str, Any]]) -> list[list[str]]:
+    rows = [["", *variants]]
+    for figure in figures:
+        cells = [own.get(figure, {}) for own in variants.values()]
+        if any(cells):
+            rows.append([figure, *(_cell(figure, cell.get("mean"), cell.get("interval")) for cell in cells)])
+    return rows
+
+
+def _cell(figure: str, mean: float | None, interval: Sequence[float] | None) -> str:
+    if mean is None or interval is None:
+        return "-"
+    scale = 1000 if figure.startswith("path_error") else 100
+    return f"{scale * mean:.1f} ({scale * interval[0]:.1f} to {scale * interval[1]:.1f})"
