@@ -4,9 +4,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from torch._subclasses import FakeTensorMode
 
-from action_expert import ActionExpert, ExpertConfig
+from action_expert import ActionExpert, ChunkLayout, ExpertConfig
 from action_expert.flow import complete_draws, seeded_draws, training_time
+from action_expert.student import Student
 
 TINY = ExpertConfig(width=16, blocks=3, heads=2, mlp_width=24, context_width=12)
 
@@ -58,15 +60,49 @@ def test_micro_batches_add_up_to_the_batch(expert, batch):
     torch.testing.assert_close(gradients(expert, parts), gradients(expert, whole), atol=1e-5, rtol=1e-4)
 
 
-def test_padding_reaches_neither_loss_nor_gradients(expert, batch):
-    clean = loss_of(expert, batch)
-    expected = gradients(expert, clean)
-    batch.chunk[~batch.mask] = torch.nan
-    for layer in batch.keys + batch.values:
-        layer[~batch.context_mask] = 1e3
-    dirty = loss_of(expert, batch)
-    assert dirty == clean
-    torch.testing.assert_close(gradients(expert, dirty), expected)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("layout", [None, ChunkLayout(rows=(0, 1, 2), steps=6, ragged=True)])
+@pytest.mark.parametrize("distilled", [False, True])
+def test_what_is_masked_out_reaches_neither_loss_nor_gradients(expert, batch, poison, layout, distilled):
+    if distilled:
+        expert.add_student(1)
+    batch.mask[2] = False
+    cache = [layer.requires_grad_() for layer in batch.keys + batch.values]
+    noise, time = expert.draw(range(3), 6)
+
+    def results():
+        loss = loss_of(expert, batch, noise=noise, time=time, layout=layout)
+        return loss, torch.autograd.grad(loss, [*cache, *expert.parameters()])
+
+    clean = results()
+    batch.chunk[~batch.mask] = noise[~batch.mask[:, None].expand_as(noise)] = poison
+    for layer in cache:
+        layer.data[~batch.context_mask] = layer.data[2] = poison
+    torch.testing.assert_close(results(), clean, atol=0, rtol=0)
+
+
+def test_a_layout_changes_only_what_is_computed(expert, batch):
+    batch.mask[0] = False
+    assert ChunkLayout.of(batch.mask) == ((1, 2), 3, True)
+    draws = expert.draw(range(3))._asdict()
+    cropped, whole = (
+        loss_of(expert, batch, **draws, layout=x) for x in (None, ChunkLayout((0, 1, 2), 6, True))
+    )
+    torch.testing.assert_close(whole, cropped)
+    torch.testing.assert_close(gradients(expert, whole), gradients(expert, cropped), atol=1e-5, rtol=1e-4)
+    with pytest.raises(ValueError, match="not the layout"):
+        loss_of(expert, batch, layout=ChunkLayout((3,), 6, True))
+
+
+@pytest.mark.parametrize("layout", [None, ChunkLayout(rows=(0, 1), steps=3, ragged=True)])
+def test_training_never_reads_a_value_on_the_host(layout):
+    # Fake tensors have no values, so anything that would make a GPU wait raises here.
+    with FakeTensorMode():
+        expert = ActionExpert(TINY.model_copy(update={"blocks": 1, "euler_steps": 2}))
+        expert.student = Student(expert.config.model_copy(update={"distilled_steps": 1}))
+        cache, actions = torch.randn(2, 3, 9, 12), torch.randn(3, 6, 32)
+        expert.loss(cache, cache, actions, actions > 0, cache[0, ..., 0] > 0, layout=layout).backward()
+    assert all(weight.grad is not None for weight in expert.parameters())
 
 
 def test_rows_without_actions_are_not_computed(expert, batch):
@@ -87,7 +123,7 @@ def test_nothing_valid_gives_zero_and_a_gradient_for_every_weight(expert, batch)
 
 def test_each_layer_is_projected_once_and_the_context_is_not_copied_per_draw(expert, batch):
     projections, contexts = [], []
-    expert.context.register_forward_hook(lambda *_: projections.append(1))
+    expert.context.keys.register_forward_hook(lambda *_: projections.append(1))
     expert.blocks[0].register_forward_pre_hook(lambda _, inputs: contexts.append(inputs[2].shape))
     loss_of(expert, batch)
     assert (len(projections), contexts) == (2, [(3, 2, 9, 8)])

@@ -40,7 +40,7 @@ def test_context_norms_hold_where_epsilon_matters(expert, batch, scale):
         return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
 
     layer = batch.keys[0] * scale
-    keys, _ = expert.context(layer, layer, torch.float32)
+    [(keys, _)] = expert.context([layer], [layer], None, torch.float32)
     torch.testing.assert_close(keys.transpose(1, 2), norm(norm(expert.context.keys(layer)).view(3, 9, 2, 8)))
 
 
@@ -61,6 +61,15 @@ def test_a_cache_layout_and_an_integer_mask_give_the_same_actions(expert, batch)
     keys, values = ([x.view(3, 9, 3, 4).transpose(1, 2) for x in half] for half in (batch.keys, batch.values))
     sampled = expert.sample(keys, values, batch.chunk, batch.mask, batch.context_mask.long())
     assert torch.equal(sampled, expert.sample(*inputs(batch)))
+
+
+def test_what_is_masked_out_does_not_reach_a_sample(expert, batch):
+    previous = continuation(batch.chunk[:, :3], 1, steps=6)
+    clean = expert.sample(*inputs(batch), previous=previous)
+    batch.chunk[~batch.mask] = previous.actions[~batch.mask] = previous.actions[:, 3:] = torch.nan
+    for layer in batch.keys + batch.values:
+        layer[~batch.context_mask] = torch.nan
+    assert torch.equal(expert.sample(*inputs(batch), previous=previous), clean)
 
 
 def test_for_inference_keeps_the_actions_through_copies_and_casts(wide_expert, batch):

@@ -13,21 +13,33 @@ OUTPUT_MODULATIONS = 2
 
 
 class Modulation(nn.Module):
-    """Flow time -> every block's shifts, gains and gates, then the output's shift and gain."""
+    """Maps a flow time to every block's shifts, gains and gates, then the output's shift and gain."""
 
     def __init__(self, config: ExpertConfig) -> None:
         super().__init__()
-        self.rows = BLOCK_MODULATIONS * config.blocks + OUTPUT_MODULATIONS
         self.time_in = nn.Linear(config.time_features, config.width)
         self.time_out = nn.Linear(config.width, config.width)
-        self.table = nn.Linear(config.width, self.rows * config.width)
+        self.table = nn.Linear(config.width, table_rows(config) * config.width)
 
     def forward(self, time: Tensor) -> Tensor:
         """[...] -> FP32 [..., 1, rows, width]; the 1 broadcasts over a chunk's steps."""
+        return add_unit_gains(self.offsets(time))
+
+    def offsets(self, time: Tensor) -> Tensor:
+        """The same table in the weights' dtype, with each gain as its difference from 1."""
         features = time_features(time, self.time_in.in_features).to(self.time_in.weight.dtype)
         table = self.table(F.silu(self.time_out(F.silu(self.time_in(features)))))
-        is_gain = torch.arange(self.rows, device=time.device)[:, None] % 3 == 1
-        return table.float().unflatten(-1, (1, self.rows, -1)) + is_gain
+        return table.unflatten(-1, (1, -1, self.table.in_features))
+
+
+def table_rows(config: ExpertConfig) -> int:
+    return BLOCK_MODULATIONS * config.blocks + OUTPUT_MODULATIONS
+
+
+def add_unit_gains(offsets: Tensor) -> Tensor:
+    """Add 1 to the gains of a [..., rows, width] table, in FP32."""
+    is_gain = torch.arange(offsets.shape[-2], device=offsets.device)[:, None] % 3 == 1
+    return offsets.float() + is_gain
 
 
 class Block(nn.Module):

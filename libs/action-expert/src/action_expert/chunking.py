@@ -26,7 +26,15 @@ class Continuation(NamedTuple):
         return torch.addcmul(velocity, self.weights[..., None], error, value=strength)
 
     def pin(self, x: Tensor) -> Tensor:
+        """Put the committed steps into the chunk `x`."""
         return torch.where(self.weights[..., None] >= 1, self.actions, x)
+
+    def within(self, mask: Tensor | None) -> "Continuation":
+        """Zero the actions that have no weight or lie outside `mask`, so that a NaN there cannot spread."""
+        used = self.weights[..., None] > 0
+        return Continuation(
+            torch.where(used if mask is None else used & mask, self.actions, 0.0), self.weights
+        )
 
 
 def continuation(remaining: Tensor, committed: int | Tensor, steps: int) -> Continuation:
@@ -37,6 +45,13 @@ def continuation(remaining: Tensor, committed: int | Tensor, steps: int) -> Cont
         committed: how many of them the robot will execute while it waits, as a number or one per example.
             Those are kept. The pull on the others decays exponentially, to 0 where they end.
         steps: the new chunk's length.
+
+    Returns:
+        The `previous` argument of `ActionExpert.sample`.
+
+    Example:
+        >>> previous = continuation(chunk[:, 7:], committed=2, steps=15)  # 7 steps have been executed
+        >>> following = expert.sample(keys, values, mask=mask, previous=previous)
     """
     if remaining.ndim != 3:
         raise ValueError(f"remaining must be [batch, left, action_width], not {list(remaining.shape)}")
@@ -44,9 +59,13 @@ def continuation(remaining: Tensor, committed: int | Tensor, steps: int) -> Cont
     if len(kept) not in (1, len(remaining)) or (kept < 0).any():
         raise ValueError(f"committed must be a count of 0 or more, or one for each example, not {committed}")
     left = min(remaining.shape[1], steps)
-    kept = kept.to(remaining.device).clamp(max=left)
-    index = torch.arange(steps, device=remaining.device)
-    ramp = ((left - index) / (left - kept + 1)).clamp(0, 1)
-    weights = torch.where(index < kept, 1.0, ramp * ramp.expm1() / (math.e - 1))
+    weights = continuation_weights(left, kept.to(remaining.device).clamp(max=left), steps)
     actions = F.pad(remaining[:, :left].float(), (0, 0, 0, steps - left))
     return Continuation(actions, weights.expand(len(remaining), -1).contiguous())
+
+
+def continuation_weights(left: int | Tensor, committed: Tensor, steps: int) -> Tensor:
+    """Returns [..., steps]: 1 for the first `committed` [..., 1] steps, then a decay that is 0 from `left` on."""
+    index = torch.arange(steps, device=committed.device)
+    ramp = ((left - index) / (left - committed + 1)).clamp(0, 1)
+    return torch.where(index < committed, 1.0, ramp * ramp.expm1() / (math.e - 1))

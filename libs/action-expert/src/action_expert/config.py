@@ -24,7 +24,11 @@ class ExpertConfig(BaseModel):
     layer_map: tuple[NonNegativeInt, ...] | None = None
     """The backbone layer that each block reads. By default block i reads floor(layers * i / blocks)."""
     draws: PositiveInt = 8
+    """The number of noises and flow times that the loss draws for each example."""
     euler_steps: PositiveInt = 10
+    """The steps in which the flow network turns noise into actions."""
+    distilled_steps: PositiveInt | None = None
+    """The steps of the distilled student, which samples in the flow network's place. None if there is none."""
     time_beta: PositiveFloat = 1.5
     min_time: float = Field(default=0.001, ge=0, lt=1)
     """Training times are min_time + (1 - min_time) * Beta(1, time_beta); 0 is noise and 1 is data."""
@@ -40,7 +44,17 @@ class ExpertConfig(BaseModel):
             raise ValueError(
                 f"layer_map has {len(self.layer_map)} entries: give one for each of the {self.blocks} blocks"
             )
+        if self.distilled_steps is not None and self.distilled_steps >= self.euler_steps:
+            raise ValueError(
+                f"distilled_steps is {self.distilled_steps}, which saves nothing: "
+                f"use fewer than euler_steps ({self.euler_steps})"
+            )
         return self
+
+    @property
+    def sampling_steps(self) -> int:
+        """The number of network passes in one call of `sample`."""
+        return self.distilled_steps or self.euler_steps
 
     def layers_read(self, layers: int) -> list[int]:
         """For each block, which of a backbone's `layers` layers it attends to."""

@@ -1,4 +1,4 @@
-"""From a backbone's cached keys and values to what the blocks attend to."""
+"""From a backbone's KV cache to the keys and values that the blocks attend to."""
 
 from collections.abc import Sequence
 
@@ -12,8 +12,8 @@ Layers = Sequence[Tensor] | Tensor
 """One tensor per backbone layer: [B, S, kv_width], or [B, kv_heads, S, head_size] as caches hold them."""
 
 
-def side_by_side(layer: Tensor) -> Tensor:
-    """Either layout of a layer -> [B, S, kv_width]."""
+def merge_heads(layer: Tensor) -> Tensor:
+    """Bring either layout of a layer to [B, S, kv_width]."""
     return layer.transpose(1, 2).flatten(2) if layer.ndim == 4 else layer
 
 
@@ -26,15 +26,44 @@ class ContextProjection(nn.Module):
         self.keys = nn.Linear(config.context_width, config.width, bias=False)
         self.values = nn.Linear(config.context_width, config.width, bias=False)
 
-    def forward(self, keys: Tensor, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """One backbone layer -> two [B, heads, S, size] tensors."""
-        keys = self.keys(side_by_side(keys).to(dtype)).unflatten(-1, (self.heads, -1))
-        values = self.values(side_by_side(values).to(dtype))
+    def forward(
+        self, keys: Sequence[Tensor], values: Sequence[Tensor], used: Tensor | None, dtype: torch.dtype
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Project some layers of the cache, and normalise them in one pass.
+
+        Args:
+            keys: The layers' keys, in either layout.
+            values: The same layers' values.
+            used: Bool [B, S] or [B, 1]. Whatever the other tokens hold is ignored, even NaN.
+            dtype: That of the weights.
+
+        Returns:
+            For each layer, its keys and values as [B, heads, S, head_size].
+        """
+        k = _project(self.keys, keys, used, dtype).unflatten(-1, (self.heads, -1))
+        v = _project(self.values, values, used, dtype)
         # The keys' two norms collapse into one factor per head, which saves a pass and a stored activation.
-        power = _mean_square(keys)
-        keys = keys * (power + EPS * (power.mean(dim=-2, keepdim=True) + EPS)).rsqrt().to(dtype)
-        values = (values * (_mean_square(values) + EPS).rsqrt().to(dtype)).unflatten(-1, (self.heads, -1))
-        return keys.transpose(1, 2).contiguous(), values.transpose(1, 2).contiguous()
+        power = _mean_square(k)
+        k = k * (power + EPS * (power.mean(dim=-2, keepdim=True) + EPS)).rsqrt().to(dtype)
+        v = (v * (_mean_square(v) + EPS).rsqrt().to(dtype)).unflatten(-1, (self.heads, -1))
+        k, v = k.transpose(2, 3).contiguous(), v.transpose(2, 3).contiguous()
+        return list(zip(k.unbind(), v.unbind(), strict=True))
+
+
+def _project(linear: nn.Module, layers: Sequence[Tensor], used: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Returns [layers, B, S, width]."""
+    cache = _stack([merge_heads(layer) for layer in layers])
+    if used is not None:
+        # A zero attention weight does not stop a NaN. Ones, because the norm of zeros overflows FP16.
+        cache = torch.where(used[..., None], cache, 1.0)
+    # One product for each layer, so that rounding does not depend on how many are passed together.
+    projected = [linear(tokens) for tokens in cache.to(dtype).flatten(1, 2).unbind()]
+    return _stack(projected).unflatten(1, cache.shape[1:3])
+
+
+def _stack(tensors: list[Tensor]) -> Tensor:
+    """`torch.stack`, without its copy of a lone tensor."""
+    return tensors[0][None] if len(tensors) == 1 else torch.stack(tensors)
 
 
 def _mean_square(x: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ Seed = int | Sequence[int]
 
 
 class FlowDraws(NamedTuple):
+    """The random inputs of the loss."""
+
     noise: Tensor
     """[B, draws, steps, action_width]"""
     time: Tensor
@@ -24,6 +26,11 @@ class FlowDraws(NamedTuple):
 def training_time(uniform: Tensor, config: ExpertConfig) -> Tensor:
     """Uniform numbers -> min_time + (1 - min_time) * Beta(1, time_beta), by the inverse distribution."""
     return 1 - (1 - config.min_time) * (1 - uniform) ** (1 / config.time_beta)
+
+
+def uniform_of(time: Tensor, config: ExpertConfig) -> Tensor:
+    """The inverse of `training_time`."""
+    return 1 - ((1 - time) / (1 - config.min_time)).clamp(0, 1) ** config.time_beta
 
 
 def seeded_draws(seeds: Sequence[Seed], steps: int, config: ExpertConfig) -> FlowDraws:
@@ -58,7 +65,12 @@ def complete_draws(
     noise = noise[:, :, :steps] if noise.ndim == 4 else noise
     check_shape("time", time, (batch, draws))
     check_shape("noise", noise, (batch, draws, steps, width))
-    return FlowDraws(noise.to(actions.device, torch.float32), time.to(actions.device, torch.float32))
+    return FlowDraws(_upload(noise, actions.device), _upload(time, actions.device))
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    # A blocking copy to a GPU waits for all the work before it. Only a copy to the host has to.
+    return tensor.to(device, torch.float32, non_blocking=tensor.is_cpu)
 
 
 def flow_loss(
@@ -74,20 +86,20 @@ def flow_loss(
 
 
 def euler(
-    velocity: Callable[[Tensor, int], Tensor],
+    velocity: Callable[[Tensor, Tensor], Tensor],
+    tables: Tensor,
     noise: Tensor,
     mask: Tensor | None,
-    steps: int,
     previous: Continuation | None,
 ) -> Tensor:
-    """x += velocity(x, i) / steps for each i below `steps`, in FP32, with masked entries held at 0."""
+    """x += velocity(x, table) / steps for each step's modulation table, in FP32, with masked entries held at 0."""
 
     def masked(x: Tensor) -> Tensor:
         return x if mask is None else torch.where(mask, x, 0.0)
 
-    x = masked(noise.float())
-    for step in range(steps):
-        v = velocity(x, step)
+    x, steps = masked(noise.float()), len(tables)
+    for step, table in enumerate(tables.unbind()):
+        v = velocity(x, table)
         if previous is not None:
             v = previous.steer(x, v, step / steps, limit=steps)
         x = masked(torch.add(x, v, alpha=1 / steps))

@@ -5,17 +5,24 @@ from torch import Tensor
 
 from action_expert.checks import check_chunk, check_context, check_previous, check_shape
 from action_expert.chunking import Continuation
-from action_expert.context import Layers, side_by_side
+from action_expert.context import Layers, merge_heads
 from action_expert.expert import ActionExpert
 from action_expert.replay import Graphed
 
 
 class GraphedSampler:
-    """`expert.sample` for chunks of one shape, over any context of up to `tokens` tokens.
+    """Replays `expert.sample` as one CUDA graph, for chunks of one shape over any KV cache up to a length.
 
-    The graph is captured here, once, and contexts are padded to it, so a new prompt length never stalls a
+    The graph is captured here, once, and caches are padded to it, so a new prompt length never stalls a
     call. Off CUDA, the same padded call runs without a graph; `graphed` says which. The expert must stay
-    where it is, and the sampler serves one thread at a time.
+    on its device, and the sampler serves one thread at a time.
+
+    Args:
+        expert: The expert, usually after `for_inference()` and `compile()`.
+        layers: The number of layers in the KV cache.
+        tokens: The longest cache.
+        batch: The number of examples in every call.
+        steps: The length of every chunk, by default the expert's `max_steps`.
     """
 
     @torch.inference_mode(False)
@@ -55,6 +62,7 @@ class GraphedSampler:
         *,
         previous: Continuation | None = None,
     ) -> Tensor:
+        """Take the arguments of `ActionExpert.sample`, and return its FP32 [B, steps, action_width] actions."""
         check_shape("noise", noise, self._noise.shape)
         check_chunk("noise", noise, mask, self._config)
         check_context(keys, values, context_mask, len(noise), self._config)
@@ -65,7 +73,7 @@ class GraphedSampler:
                 f"got {len(keys)} layers of {tokens} tokens but this sampler takes {layers} of up to "
                 f"{self.tokens}: build one with those sizes"
             )
-        self._context[..., :tokens, :] = torch.stack([side_by_side(x) for x in (*keys, *values)]).unflatten(
+        self._context[..., :tokens, :] = torch.stack([merge_heads(x) for x in (*keys, *values)]).unflatten(
             0, (2, -1)
         )
         # Hidden is not enough: a NaN left by an earlier, longer context would survive its zero weight.

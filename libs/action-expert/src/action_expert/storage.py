@@ -22,7 +22,7 @@ Source = str | os.PathLike[str]
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _FORMAT = "action-expert"
-_VERSION = 1
+_PLAIN_VERSION, _DISTILLED_VERSION = 1, 2
 
 
 def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) -> None:
@@ -30,7 +30,7 @@ def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) ->
     folder.mkdir(parents=True, exist_ok=True)
     if (folder / CONFIG).exists() and read_json(folder / CONFIG).get("format") != _FORMAT:
         raise FileExistsError(f"{folder} holds another model's {CONFIG}: give the expert a folder of its own")
-    header = {"format": _FORMAT, "version": _VERSION, "config": config.model_dump(mode="json")}
+    header = _header(config)
     # Both files are whole before either replaces an earlier save.
     with TemporaryDirectory(dir=folder) as staging:
         try:
@@ -40,6 +40,15 @@ def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) ->
         Path(staging, CONFIG).write_text(json.dumps(header, indent=2) + "\n")
         for name in (WEIGHTS, CONFIG):
             Path(staging, name).replace(folder / name)
+
+
+def _header(config: ExpertConfig) -> dict[str, Any]:
+    """Version 2 adds the student. An expert without one is still written as version 1, which older releases read."""
+    fields = config.model_dump(mode="json")
+    if config.distilled_steps is None:
+        del fields["distilled_steps"]
+        return {"format": _FORMAT, "version": _PLAIN_VERSION, "config": fields}
+    return {"format": _FORMAT, "version": _DISTILLED_VERSION, "config": fields}
 
 
 def locate(source: Source, name: str) -> Path:
@@ -88,10 +97,10 @@ def load_config(source: Source) -> ExpertConfig:
     header = read_json(path)
     if header.get("format") != _FORMAT:
         raise InputError(f"{path} is not a saved ActionExpert: for MolmoAct2 weights use from_molmoact2")
-    if header.get("version") != _VERSION:
+    if header.get("version") not in (_PLAIN_VERSION, _DISTILLED_VERSION):
         raise InputError(
-            f"{path} has format version {header.get('version')} and this release reads {_VERSION}: "
-            "upgrade thinkworld-action-expert"
+            f"{path} has format version {header.get('version')} and this release reads up to "
+            f"{_DISTILLED_VERSION}: upgrade thinkworld-action-expert"
         )
     return parse_config(header.get("config"), path)
 
