@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from thinkworld_episodes import Observation as Observation
+    from thinkworld_policy.backbones.dino_tower import VisionConfig as VisionConfig
     from thinkworld_policy.backbones.scratch import ScratchConfig as ScratchConfig
     from thinkworld_policy.checkpoint.manifest import Manifest as Manifest
     from thinkworld_policy.checkpoint.manifest import StageRecord as StageRecord
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "processing.augmentation": ("AugmentationConfig",),
+    "backbones.dino_tower": ("VisionConfig",),
     "backbones.scratch": ("ScratchConfig",),
     "processing.batch": ("Batch", "Counts", "Example", "collate", "to_device"),
     "model.build": ("ModelConfig", "build_model"),

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelCardData
 
 from thinkworld_episodes import InputError
-from thinkworld_policy.checkpoint.folders import HUB_ID, MANIFEST, first_line, is_own, locate_whole, own_files
+from thinkworld_episodes.hub import HUB_ID
+from thinkworld_policy.checkpoint.folders import MANIFEST, first_line, is_own, locate_whole, own_files
 
 if TYPE_CHECKING:
     from thinkworld_policy.checkpoint.manifest import Manifest
@@ -23,10 +24,16 @@ def push_to_hub(checkpoint: str | Path, repo_id: str, private: bool = True) -> s
     if not HUB_ID.fullmatch(repo_id):
         raise InputError(f"{repo_id!r} is not a hub id: write it as owner/name.")
     folder = locate_whole(Path(checkpoint).expanduser().absolute())
-    from thinkworld_policy.checkpoint.storage import load_model  # Slow to import.
+    from thinkworld_policy.checkpoint.storage import (  # Slow to import.
+        foreign_backbone,
+        load_manifest,
+        load_model,
+    )
 
+    if not foreign_backbone(folder):
+        load_model(folder, weights=False)  # Refuses parts that do not fit each other.
     # Whatever else lies in the folder, such as notes or credentials, stays on this machine.
-    manifest, files = load_model(folder, weights=False).manifest, own_files(folder)
+    manifest, files = load_manifest(folder), own_files(folder)
     card = (
         (folder / _CARD).read_bytes()
         if (folder / _CARD).is_file()
@@ -73,22 +80,22 @@ def model_card(manifest: "Manifest", repo_id: str) -> str:
         lines += [
             "```python\nfrom thinkworld_policy import Observation, Policy\n",
             f'policy = Policy.from_pretrained("{repo_id}"{choice})\npolicy.reset()',
-            "actions = policy.infer(Observation(images=pictures, instruction=text, state=state))\n```\n",
+            "actions = policy.infer(Observation(images=images, instruction=text, state=state))\n```\n",
             f"`thinkworld-serve {repo_id}` serves it over openpi's protocol.\n",
         ]
     else:
         lines.append("Its action expert is untrained: post-train it on robot data before deploying it.\n")
     for name in manifest.acts_for:
-        body = manifest.embodiments[name]
+        robot = manifest.embodiments[name]
         rows = {
-            "Setup": body.setup,
-            "Control": body.control or "not stated",
-            "Cameras": ", ".join(body.cameras),
-            "Optional wrist cameras": ", ".join(body.wrist_cameras),
-            "State": ", ".join(body.state_names),
-            "Actions": ", ".join(body.action_names),
-            "Chunk": f"{body.steps} steps at {body.fps:g} Hz",
-            "History": f"up to {manifest.prompt.history_frames} main views at {body.history_rate:g} Hz",
+            "Setup": robot.setup,
+            "Control": robot.control or "not stated",
+            "Cameras": ", ".join(robot.cameras),
+            "Optional wrist cameras": ", ".join(robot.wrist_cameras),
+            "State": ", ".join(robot.state_names),
+            "Actions": ", ".join(robot.action_names),
+            "Chunk": f"{robot.steps} steps at {robot.fps:g} Hz",
+            "History": f"up to {manifest.prompt.history_frames} main views at {robot.history_rate:g} Hz",
         }
         lines.append(f"## {_text(name)}\n\n| | |\n|---|---|")
         lines += [f"| {label} | {_text(value) or 'none'} |" for label, value in rows.items()]

@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from thinkworld_episodes import Image
 from thinkworld_policy.backbones.attention import frequencies, rotate, rotation
-from thinkworld_policy.backbones.base import Backbone, ChatFormat
-from thinkworld_policy.processing.prompt import Grid, Picture, Piece
+from thinkworld_policy.backbones.base import LlamaStyleBackbone
+from thinkworld_policy.backbones.chat import ChatFormat
+from thinkworld_policy.processing.prompt import Grid, Piece, VisionInput
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
 CONTROL_TOKENS = (
@@ -48,13 +49,13 @@ class Qwen3VLFormat(ChatFormat):
         return _size(*frame.shape[:2], self.cell, min_pixels, max_pixels)
 
     def image(self, frame: Image, size: tuple[int, int]) -> list[Piece]:
-        return self._wrap(Picture((frame,), size), "<|image_pad|>")
+        return self._wrap(VisionInput((frame,), size), "<|image_pad|>")
 
     def video(self, frames: Sequence[Image], size: tuple[int, int], rate: float) -> list[Piece]:
         pieces: list[Piece] = []
         for first in range(0, len(frames), 2):
             second = min(first + 1, len(frames) - 1)
-            pair = Picture((frames[first], frames[second]), size)
+            pair = VisionInput((frames[first], frames[second]), size)
             pieces += [time_stamp(first, second, rate), *self._wrap(pair, "<|video_pad|>")]
         return pieces
 
@@ -65,13 +66,15 @@ class Qwen3VLFormat(ChatFormat):
     def answer(self, text: str) -> list[Piece]:
         return [text, self.vocabulary.id("<|im_end|>")]
 
-    def _wrap(self, picture: Picture, placeholder: str) -> list[Piece]:
+    def _wrap(self, image: VisionInput, placeholder: str) -> list[Piece]:
         token = self.vocabulary.id
-        grid = Grid(picture, token(placeholder), picture.size[0] // self.cell, picture.size[1] // self.cell)
+        grid = Grid(image, token(placeholder), image.size[0] // self.cell, image.size[1] // self.cell)
         return [token("<|vision_start|>"), grid, token("<|vision_end|>")]
 
 
-class Qwen3VL(Backbone):
+class Qwen3VL(LlamaStyleBackbone):
+    vision_is_graphable = True
+
     def __init__(self, vlm: Any) -> None:
         super().__init__(vlm, vlm.model.language_model, [vlm.model.visual])
 
@@ -88,17 +91,17 @@ class Qwen3VL(Backbone):
         return positions[axis].T * frequencies(rope["rope_theta"], len(index), positions.device)
 
     def encode_images(self, pixels: Tensor) -> Tensor:
-        # transformers' own forward attends to one picture at a time and synchronises with the host.
+        # transformers' own forward attends to one image at a time and synchronises with the host.
         tower = self.vlm.model.visual
         config = tower.config
         rows, columns = (side // config.patch_size for side in pixels.shape[-2:])
         hidden = self._embed_patches(pixels) + self._position_table(rows, columns)
 
         row, column = (torch.arange(count, device=pixels.device) for count in (rows, columns))
-        places = self._in_merge_order(torch.stack(torch.meshgrid(row, column, indexing="ij"), dim=-1))
+        cells = self._in_merge_order(torch.stack(torch.meshgrid(row, column, indexing="ij"), dim=-1))
         count = config.hidden_size // config.num_heads // 4
         speeds = frequencies(config.rope_parameters["rope_theta"], count, pixels.device)
-        table = rotation((places[..., None] * speeds).flatten(1))
+        table = rotation((cells[..., None] * speeds).flatten(1))
 
         mergers = dict(zip(config.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
         deep = []
@@ -112,7 +115,7 @@ class Qwen3VL(Backbone):
         """The tower's Conv3d as the linear map that it is, which is many times faster."""
         projection = self.vlm.model.visual.patch_embed.proj
         weight, side = projection.weight, projection.weight.shape[-1]
-        if pixels.shape[1] == 1:  # A still picture is a pair of equal frames.
+        if pixels.shape[1] == 1:  # A still image is a pair of equal frames.
             weight = weight.sum(2, keepdim=True)
         patches = pixels.unfold(3, side, side).unfold(4, side, side).permute(3, 4, 0, 2, 1, 5, 6)
         patches = self._in_merge_order(patches).transpose(0, 1).flatten(2).contiguous()
@@ -135,6 +138,8 @@ def _vision_block(block: Any, hidden: Tensor, table: Tensor) -> Tensor:
     heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
     query, key, value = heads.unbind(2)
     query, key = rotate(query, table), rotate(key, table)
-    mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
-    hidden = hidden + block.attn.proj(mixed.transpose(1, 2).flatten(2))
+    attended = F.scaled_dot_product_attention(
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    )
+    hidden = hidden + block.attn.proj(attended.transpose(1, 2).flatten(2))
     return hidden + block.mlp(block.norm2(hidden))

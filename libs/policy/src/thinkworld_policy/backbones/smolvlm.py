@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from thinkworld_episodes import Image
-from thinkworld_policy.backbones.attention import frequencies
-from thinkworld_policy.backbones.base import Backbone, ChatFormat
-from thinkworld_policy.processing.prompt import Grid, Picture, Piece
+from thinkworld_policy.backbones.base import LlamaStyleBackbone
+from thinkworld_policy.backbones.chat import ChatFormat
+from thinkworld_policy.processing.prompt import Grid, Piece, VisionInput
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
 
@@ -26,7 +26,7 @@ class SmolVLMFormat(ChatFormat):
     def image(self, frame: Image, size: tuple[int, int]) -> list[Piece]:
         token = self.vocabulary.id
         # One row of tokens: positions here are a plain count, which is what the column axis then holds.
-        grid = Grid(Picture((frame,), size), token("<image>"), 1, (size[0] // self.cell) ** 2)
+        grid = Grid(VisionInput((frame,), size), token("<image>"), 1, (size[0] // self.cell) ** 2)
         edge = token("<fake_token_around_image>")
         return [edge, token("<global-img>"), grid, edge]
 
@@ -45,19 +45,13 @@ class SmolVLMFormat(ChatFormat):
         return [f" {text}", self.vocabulary.id("<end_of_utterance>")]
 
 
-class SmolVLM(Backbone):
-    vision_is_graphable = False
-
+class SmolVLM(LlamaStyleBackbone):
     def __init__(self, vlm: Any) -> None:
         super().__init__(vlm, vlm.model.text_model, [vlm.model.vision_model, vlm.model.connector])
 
     def chat_format(self, vocabulary: Vocabulary) -> ChatFormat:
         vision = self.vlm.config.vision_config
         return SmolVLMFormat(vocabulary, vision.patch_size * self.vlm.config.scale_factor, vision.image_size)
-
-    def angles(self, positions: Tensor) -> Tensor:
-        theta = self.language.config.rope_parameters["rope_theta"]
-        return positions[2, :, None] * frequencies(theta, self.head_width // 2, positions.device)
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         tower = self.vlm.model.vision_model

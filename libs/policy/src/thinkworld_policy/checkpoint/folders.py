@@ -8,13 +8,15 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from thinkworld_episodes import InputError
+from thinkworld_episodes.hub import HUB_ID
 
 MANIFEST, TOKENIZER = "thinkworld.json", "tokenizer.json"
+LEROBOT_CONFIG = "config.json"
+"""It lets LeRobot's `--policy.path` find our plugin. Nothing of ours reads it."""
 VERSIONS = 1, 2
-HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _NETWORKS = ("backbone", "expert", "future_head")
 _OURS = re.compile(
-    rf"{re.escape(MANIFEST)}|{re.escape(TOKENIZER)}"
+    rf"{re.escape(MANIFEST)}|{re.escape(TOKENIZER)}|{re.escape(LEROBOT_CONFIG)}"
     rf"|({'|'.join(_NETWORKS)}|motion_tokenizer)/[^./][^/]*\.(json|safetensors)"
 )
 

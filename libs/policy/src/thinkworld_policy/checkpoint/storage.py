@@ -1,8 +1,6 @@
 """A checkpoint is a folder of JSON and safetensors that needs no other download."""
 
 import hashlib
-import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -17,14 +15,17 @@ from action_expert import ActionExpert, ExpertConfig
 from future_imagination import FutureHead, ImaginationConfig
 from motion_tokenizer import MotionTokenizer
 from thinkworld_episodes import InputError, Statistics
-from thinkworld_policy.backbones import open_backbone, without_progress_bars
+from thinkworld_episodes.atomic import atomic_folder
+from thinkworld_episodes.plugins import reference_name
+from thinkworld_policy.backbones import BUILT_IN, Backbone, backbone_class, open_backbone
+from thinkworld_policy.backbones.pretrained import CONFIG, write_folder
 from thinkworld_policy.checkpoint.folders import (
+    LEROBOT_CONFIG,
     MANIFEST,
     TOKENIZER,
     damaged,
     locate_whole,
     own_files,
-    publish,
     read_json,
     read_manifest,
 )
@@ -33,27 +34,35 @@ from thinkworld_policy.checkpoint.manifest import Manifest
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
+_CLASS_KEY = "thinkworld_backbone_class"
+"""In the backbone's config, names a class from outside for the reader's sake. It is never imported."""
+
 
 def save_model(model: ThinkWorld, folder: str | Path) -> None:
-    """Writes a new folder, which appears only once it is whole."""
+    """Writes a checkpoint to a new or empty folder, which appears only once it is whole."""
     folder = Path(folder).expanduser()
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} is not empty: save to a new folder.")
-    partial = folder.absolute().with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
+    config, tensors = model.backbone.stored_form()
+    config.pop(_CLASS_KEY, None)
+    if type(model.backbone) not in BUILT_IN.values():
+        config[_CLASS_KEY] = reference_name(type(model.backbone))
     try:
-        with without_progress_bars(), _without_deepspeed():
-            model.backbone.vlm.save_pretrained(partial / "backbone")
-        model.expert.save_pretrained(partial / "expert")
-        model.future_head.save_pretrained(partial / "future_head")
-        model.processor.motion_tokenizer.save_pretrained(partial / "motion_tokenizer")
-        (partial / TOKENIZER).write_text(model.processor.vocabulary.tokenizer.to_str(), encoding="utf-8")
-        (partial / MANIFEST).write_text(model.manifest.model_dump_json(indent=1), encoding="utf-8")
-        publish(partial, folder)
+        with atomic_folder(folder) as partial:
+            write_folder(partial / "backbone", config, tensors)
+            model.expert.save_pretrained(partial / "expert")
+            model.future_head.save_pretrained(partial / "future_head")
+            model.processor.motion_tokenizer.save_pretrained(partial / "motion_tokenizer")
+            (partial / TOKENIZER).write_text(model.processor.vocabulary.tokenizer.to_str(), encoding="utf-8")
+            (partial / MANIFEST).write_text(model.manifest.model_dump_json(indent=1), encoding="utf-8")
+            (partial / LEROBOT_CONFIG).write_text('{"type": "thinkworld"}\n', encoding="utf-8")
     except SafetensorError as error:
         raise OSError(f"Cannot write {folder} ({error}): free some disk space.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def foreign_backbone(folder: Path) -> str | None:
+    """The name of the backbone class that a checkpoint was written with, or None if it is one of ours."""
+    return read_json(folder / "backbone" / CONFIG).get(_CLASS_KEY)
 
 
 def load_manifest(folder: Path) -> Manifest:
@@ -73,11 +82,31 @@ def load_manifest(folder: Path) -> Manifest:
 
 
 def load_model(
-    source: str | Path, *, future_head: bool = True, dtype: torch.dtype = torch.float32, weights: bool = True
+    source: str | Path,
+    *,
+    backbone: type[Backbone] | str | None = None,
+    future_head: bool = True,
+    dtype: torch.dtype = torch.float32,
+    weights: bool = True,
 ) -> ThinkWorld:
-    """On the CPU, with the backbone in `dtype`. Without `weights` it is on the meta device, and none are fetched."""
+    """Opens a checkpoint on the CPU.
+
+    Args:
+        source: A checkpoint folder, a run folder or a hub id.
+        backbone: The class, or its `module:Name`, for a checkpoint with a backbone from outside ThinkWorld.
+            A checkpoint never imports code by itself.
+        future_head: False leaves the head out. Acting does not need it.
+        dtype: Of the backbone's weights.
+        weights: False gives the sizes alone, on the meta device, and fetches no weights.
+    """
     folder = locate_whole(source, future_head=future_head, weights=weights)
     manifest = load_manifest(folder)
+    if backbone is None and (name := foreign_backbone(folder)):
+        raise InputError(
+            f"{source} was trained with the backbone class {name!r}, and a checkpoint never imports code: pass"
+            " that class as backbone=, or name it in a recipe's model.backbone_class."
+        )
+    kind = None if backbone is None else backbone_class(backbone)
     motion_tokenizer = MotionTokenizer.from_pretrained(folder / "motion_tokenizer")
     with _blaming(folder / TOKENIZER):
         tokenizer = Tokenizer.from_buffer((folder / TOKENIZER).read_bytes())
@@ -85,7 +114,7 @@ def load_model(
         vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
     with nullcontext() if weights else torch.device("meta"):
         with _blaming(folder / "backbone"):
-            backbone = open_backbone(folder.resolve() / "backbone", weights=weights, dtype=dtype, exact=True)
+            vlm = open_backbone(folder.resolve() / "backbone", kind, weights=weights, dtype=dtype, exact=True)
         expert = _network(ActionExpert, ExpertConfig, folder / "expert", weights)
         head = (
             _network(FutureHead, ImaginationConfig, folder / "future_head", weights) if future_head else None
@@ -93,20 +122,20 @@ def load_model(
 
     # Each part opens alone, so one that was copied from another model would go unnoticed.
     sizes = {
-        TOKENIZER: (stored, backbone.language.embed_tokens.num_embeddings),
+        TOKENIZER: (stored, vlm.language.embed_tokens.num_embeddings),
         "motion_tokenizer": (len(vocabulary), stored),
-        "expert": (expert.config.context_width, backbone.kv_width),
+        "expert": (expert.config.context_width, vlm.kv_width),
     }
     if head is not None:
-        sizes["future_head"] = head.queries.shape, (manifest.future_queries, backbone.width)
+        sizes["future_head"] = head.queries.shape, (manifest.future_queries, vlm.width)
     for part, (found, needed) in sizes.items():
         if found != needed:
             raise damaged(folder / part, "it does not fit the other parts, so one of them is another model's")
-    return ThinkWorld(manifest, vocabulary, motion_tokenizer, backbone, expert, head).eval()
+    return ThinkWorld(manifest, vocabulary, motion_tokenizer, vlm, expert, head).eval()
 
 
 def policy_digest(folder: Path) -> str:
-    """Of all that decides an action, so that a checkpoint may move but not change."""
+    """A short hash of the files that decide an action. It stays the same when the checkpoint is moved."""
     digest, names = hashlib.sha256(), own_files(folder)
     for name in MANIFEST, TOKENIZER, *(name for name in names if name.startswith(("backbone/", "expert/"))):
         with (folder / name).open("rb") as file:
@@ -119,19 +148,6 @@ def _network(kind: Any, config: type[BaseModel], folder: Path, weights: bool) ->
         return kind.from_pretrained(folder)
     with _blaming(folder / "config.json"):
         return kind(config.model_validate(read_json(folder / "config.json").get("config")))
-
-
-@contextmanager
-def _without_deepspeed() -> Iterator[None]:
-    """transformers imports an installed DeepSpeed to save any model, which takes seconds and prints warnings."""
-    if "deepspeed" in sys.modules:
-        yield
-        return
-    sys.modules["deepspeed"] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules["deepspeed"]
 
 
 @contextmanager

@@ -75,7 +75,7 @@ class Actor:
     def _padded(
         self, length: int, prompts: Sequence[Prompt], features: Sequence[Tensor], sampling: Sequence[Tensor]
     ) -> Tensor:
-        # Attention is causal, so padding on the right changes nothing before it, and the expert masks it.
+        # Padding on the right changes nothing before it: both the backbone and the expert leave it out.
         ids, positions, real = (F.pad(x, (0, length - x.shape[-1])) for x in lay_side_by_side(prompts))
         spans = [(row * length, span) for row, prompt in enumerate(prompts) for span in prompt.spans]
         slots = torch.cat([torch.arange(start + span.start, start + span.stop) for start, span in spans])
@@ -88,7 +88,7 @@ class Actor:
     ) -> Tensor:
         """Embedded prompts to normalised actions, with fixed shapes and no synchronisation with the host."""
         packing = Packing((real.shape[0], real.shape[1]))
-        keys, values = self.model.backbone.prefill_embeddings(inputs, positions.flatten(1), packing)
+        keys, values = self.model.backbone.prefill_embeddings(inputs, positions.flatten(1), packing, real)
         return self.model.expert.sample(keys, values, noise, mask, real, previous=Continuation(*previous))
 
     def _upload(self, tensor: Tensor) -> Tensor:

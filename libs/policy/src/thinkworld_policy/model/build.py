@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
-from pydantic import BaseModel, ConfigDict, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
 from action_expert import ActionExpert, ExpertConfig
 from future_imagination import FutureHead, ImaginationConfig, TargetConfig
 from motion_tokenizer import MotionTokenizer
 from thinkworld_episodes import Embodiment, InputError, Statistics
-from thinkworld_policy.backbones import open_backbone, open_text_tokenizer
+from thinkworld_episodes.plugins import Reference
+from thinkworld_policy.backbones import backbone_class, open_backbone
 from thinkworld_policy.backbones.base import Backbone
+from thinkworld_policy.backbones.pretrained import load_tokenizer
 from thinkworld_policy.backbones.scratch import ScratchConfig, scratch_backbone, scratch_tokenizer, waves
 from thinkworld_policy.checkpoint.folders import require_hub
 from thinkworld_policy.checkpoint.manifest import Manifest
@@ -24,10 +26,14 @@ Config = TypeVar("Config", bound=BaseModel)
 
 
 class ModelConfig(BaseModel):
+    """What `build_model` makes. The defaults are the paper's."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     backbone: str | ScratchConfig = "Qwen/Qwen3-VL-2B-Instruct"
-    """A hub id or folder of a Qwen3-VL or SmolVLM2, or the sizes of a Qwen3-VL to train from scratch."""
+    """A hub id or folder of a Qwen3-VL or SmolVLM2, or the sizes of a small VLM to train from scratch."""
+    backbone_class: Reference | None = None
+    """For another kind of VLM, its subclass of `Backbone`: the class, or `module:Name`."""
     random_weights: bool = False
     """Take only the named backbone's architecture and tokenizer."""
     prompt: PromptConfig = PromptConfig()
@@ -44,6 +50,12 @@ class ModelConfig(BaseModel):
     def _a_table_is_sizes(cls, value: Any) -> Any:
         # Left to the union, a misspelt size would be reported as "should be a string".
         return ScratchConfig.model_validate(value) if isinstance(value, Mapping) else value
+
+    @model_validator(mode="after")
+    def _a_class_has_a_model(self) -> Self:
+        if self.backbone_class is not None and not isinstance(self.backbone, str):
+            raise InputError("backbone_class needs a hub id or a folder as backbone, not a table of sizes")
+        return self
 
 
 def build_model(
@@ -84,19 +96,20 @@ def _build(
     if isinstance(config.backbone, ScratchConfig):
         frames = config.prompt.history_frames
         tokenizer = scratch_tokenizer(config.backbone, instructions, embodiments.values(), frames)
-        backbone: Backbone = scratch_backbone(config.backbone, tokenizer)
+        backbone: Backbone = scratch_backbone(config.backbone, tokenizer, weights=weights)
     else:
-        backbone = open_backbone(config.backbone, weights=weights and not config.random_weights)
-        tokenizer = open_text_tokenizer(config.backbone)
+        kind = None if config.backbone_class is None else backbone_class(config.backbone_class)
+        backbone = open_backbone(config.backbone, kind, weights=weights and not config.random_weights)
+        tokenizer = load_tokenizer(config.backbone)
     known = tokenizer.get_vocab_size()
     vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
     _grow_vocabulary(backbone, known, vocabulary, motion_tokenizer.digits)
 
     head = FutureHead(_derive(config.future, input_width=backbone.width, **config.target.shape()._asdict()))
     with torch.no_grad():
-        head.queries.copy_(
-            backbone.language.embed_tokens.weight[:known].std() * torch.randn_like(head.queries)
-        )
+        # Through the module, since some models scale their embeddings.
+        spread = backbone.language.embed_tokens(torch.arange(known)).std()
+        head.queries.copy_(spread * torch.randn_like(head.queries))
     manifest = Manifest(
         prompt=config.prompt,
         target=config.target,

@@ -263,7 +263,13 @@ class ThinkWorld(nn.Module):
         return _parameters_outside(self.backbone, self.backbone.vision)
 
     def prepare(
-        self, device: torch.device, *, bf16: bool = False, checkpointing: bool = False, compile: bool = False
+        self,
+        device: torch.device,
+        *,
+        bf16: bool = False,
+        checkpointing: bool = False,
+        compile: bool = False,
+        feature_cache_mb: int = 1000,
     ) -> None:
         """Moves the model to `device`, and sets it up so that a training step depends on its data alone.
 
@@ -272,6 +278,7 @@ class ThinkWorld(nn.Module):
             bf16: Run the backbone and the head in BF16.
             checkpointing: Recompute activations in the backward pass, to save memory.
             compile: Compile the backbone's layers.
+            feature_cache_mb: The memory for a frozen tower's features, which are kept from stage to stage.
         """
         self.to(device).eval()
         for weight in self.parameters():
@@ -279,6 +286,7 @@ class ThinkWorld(nn.Module):
             if weight.data_ptr() % 64:
                 weight.data = weight.data.clone()
         self.bf16 = bf16
+        self.backbone.start_training(feature_cache_mb)
         # cuDNN's attention plans anew for every shape, which costs more than it saves when lengths keep changing.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if compile:

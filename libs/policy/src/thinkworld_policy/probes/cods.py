@@ -88,7 +88,7 @@ def _write(model: ThinkWorld, chunk: Chunk, seed: int, max_tokens: int) -> Itera
     uniforms = torch.from_numpy(np.stack([rng.random((1, max_tokens), dtype=np.float32) for rng in rngs]))
     generation = generate(model, chunk.context, uniforms.to(model.device))
     closing = torch.full_like(generation.tokens[..., :1], vocabulary.end_think)
-    hidden, _ = model.extend(generation.context, closing, torch.ones_like(closing, dtype=torch.bool))
+    hidden, _ = model.extend(generation.cache, closing, torch.ones_like(closing, dtype=torch.bool))
     states = hidden[:, 0, 0].float().cpu().numpy()
     tokens, lengths = generation.tokens[:, 0].tolist(), generation.mask[:, 0].sum(-1).tolist()
     for row, sample in enumerate(chunk.samples):

@@ -35,7 +35,7 @@ class Augmentation:
     blur: float | None
 
     def without_geometry(self) -> "Augmentation":
-        """For answers that name points in the picture, which must stay where they are."""
+        """For answers that name points in the image, which must stay where they are."""
         return replace(self, side=1.0, top=0.0, left=0.0, degrees=0.0)
 
     def crop(self, frame: Tensor) -> Tensor:
@@ -62,8 +62,10 @@ class AugmentationConfig(BaseModel):
 
     state_dropout: float = Field(0.1, ge=0, le=1)
     wrist_dropout: float = Field(0.2, ge=0, le=1)
+    patch_dropout: float = Field(0.0, ge=0, lt=1)
+    """The share of each image's visual tokens that is left out of the prompt, rounded down."""
     images: bool = True
-    """False leaves the pictures as they are, whatever the values below."""
+    """False leaves the images as they are, whatever the values below."""
     crop_area: float = Field(0.95, gt=0, le=1)
     degrees: float = Field(5.0, ge=0, le=180)
     color: float = Field(0.2, ge=0, lt=1)

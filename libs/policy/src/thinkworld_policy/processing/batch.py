@@ -10,22 +10,38 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thinkworld_policy.processing.prompt import Prompt
+from thinkworld_policy.processing.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Turn:
-    """What the assistant says. Future query `i` has the id `-1 - i`."""
+    """The assistant's turn. Future query `i` has the id `-1 - i`."""
 
     ids: Sequence[int] = ()
     supervised: int = 0
     """How many of the tokens after the first take the cross-entropy."""
 
 
+def assistant_turn(vocabulary: Vocabulary, cod: Sequence[int] | None, queries: int) -> Turn:
+    """Builds `<think>`, the CoD, `</think>` and the future queries, with the CoD and `</think>` supervised.
+
+    Args:
+        vocabulary: The model's.
+        cod: The motion tokenizer's ids. None leaves out the tags too.
+        queries: How many future queries follow.
+    """
+    query_ids = range(-1, -1 - queries, -1)
+    if cod is None:
+        return Turn(list(query_ids))
+    motions = [vocabulary.motions[token] for token in cod]
+    return Turn([vocabulary.think, *motions, vocabulary.end_think, *query_ids], supervised=len(cod) + 1)
+
+
 @dataclass(frozen=True)
 class Frame:
-    """A picture for the DINO target."""
+    """An image for the DINO target."""
 
     pixels: Tensor
     id: Hashable
@@ -38,7 +54,7 @@ class Example:
 
     prompt: Prompt
     pixels: tuple[Tensor, ...]
-    """Of each picture in the prompt."""
+    """Of each image in the prompt."""
     turn: Turn
     window: tuple[int, int]
     """The steps and channels that a CoD for this sample decodes to."""
@@ -61,9 +77,11 @@ class Prompts:
     mask: Tensor
     """`[B, S]`: true on real tokens."""
     pixels: tuple[Tensor, ...]
-    """One uint8 `[pictures, frames, 3, H, W]` for each size of picture."""
+    """One uint8 `[images, frames, 3, H, W]` for each size of image."""
     slots: Tensor
-    """For each visual token of `pixels`, in order, its place among the batch's real tokens."""
+    """For each visual token of `pixels`, in order, its index among the batch's real tokens."""
+    kept: Tensor | None = None
+    """With patch dropout, the indices of the visual tokens that are used. `slots` lists only those."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +105,8 @@ class Counts(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """What `collate` makes of examples, and what the model takes."""
+
     prompts: Prompts
     turns: Turns
     windows: list[tuple[int, int]]
@@ -103,34 +123,53 @@ class Batch:
         return len(self.seeds)
 
 
-def lay_side_by_side(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
-    """The `ids`, `positions` and `mask` of `Prompts`."""
+def pad_prompts(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
+    """Pads prompts to one length, and returns the `ids`, `positions` and `mask` of `Prompts`."""
     ids, mask = _pad([prompt.ids for prompt in prompts])
     positions = np.zeros((3, *ids.shape), dtype=np.int64)
     positions[:, mask.numpy()] = np.concatenate([prompt.positions for prompt in prompts], axis=1)
     return ids, torch.from_numpy(positions), mask
 
 
+lay_side_by_side = pad_prompts
+
+
 def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]]) -> Prompts:
-    by_size: dict[torch.Size, list[tuple[Tensor, NDArray[np.int64]]]] = {}
+    """Batches prompts. `pixels` holds, for each prompt, `VisionInput.pixels` of each of its images."""
+    # Images of one shape go through the tower together, so visual tokens are ordered by shape first.
+    by_shape: dict[torch.Size, list[tuple[Tensor, range, NDArray[np.bool_] | None]]] = {}
     offset = 0
-    for prompt, pictures in zip(prompts, pixels, strict=True):
-        for picture, span in zip(pictures, prompt.spans, strict=True):
-            by_size.setdefault(picture.shape, []).append((picture, np.arange(span.start, span.stop) + offset))
+    for prompt, images in zip(prompts, pixels, strict=True):
+        for index, (image, span) in enumerate(zip(images, prompt.spans, strict=True)):
+            slots = range(offset + span.start, offset + span.stop)
+            by_shape.setdefault(image.shape, []).append(
+                (image, slots, prompt.kept[index] if prompt.kept else None)
+            )
         offset += len(prompt.ids)
-    stacked = tuple(torch.stack([picture for picture, _ in group]) for group in by_size.values())
-    slots = [slot for group in by_size.values() for _, slot in group]
-    return Prompts(*lay_side_by_side(prompts), stacked, torch.from_numpy(np.concatenate(slots)))
+    stacked = tuple(torch.stack([image for image, _, _ in group]) for group in by_shape.values())
+    ordered = [entry for group in by_shape.values() for entry in group]
+    all_slots = np.concatenate([np.arange(slots.start, slots.stop) for _, slots, _ in ordered])
+    kept = None
+    if any(prompt.kept for prompt in prompts):
+        masks = [np.ones(len(slots), bool) if mask is None else mask for _, slots, mask in ordered]
+        kept = torch.from_numpy(np.flatnonzero(np.concatenate(masks)))
+    return Prompts(*pad_prompts(prompts), stacked, torch.from_numpy(all_slots), kept)
 
 
 def collate_turns(turns: Sequence[Turn]) -> Turns:
+    """Batches one turn for each prompt. For a CoD of two tokens and two future queries:
+
+    ids          <think>  m  m  </think>  -1  -2
+    supervised   .        x  x  x         .   .
+    """
     ids, mask = _pad([turn.ids for turn in turns])
-    place = torch.arange(ids.shape[1])
-    supervised = (place > 0) & (place <= torch.tensor([turn.supervised for turn in turns])[:, None])
+    index = torch.arange(ids.shape[1])
+    supervised = (index > 0) & (index <= torch.tensor([turn.supervised for turn in turns])[:, None])
     return Turns(ids[:, None], mask[:, None], supervised[:, None])
 
 
 def collate(examples: Sequence[Example], action_width: int) -> Batch:
+    """Batches `Processor.example`'s results, with actions padded to `model.expert.config.action_width`."""
     steps = max((len(example.actions) for example in examples if example.actions is not None), default=0)
     actions = np.zeros((len(examples), steps, action_width), dtype=np.float32)
     action_mask = np.zeros(actions.shape, dtype=bool)

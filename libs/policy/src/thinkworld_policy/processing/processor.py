@@ -19,9 +19,9 @@ from thinkworld_episodes import (
     Statistics,
     WristPath,
 )
-from thinkworld_policy.backbones.base import ChatFormat
+from thinkworld_policy.backbones.chat import ChatFormat
 from thinkworld_policy.processing.augmentation import Augmentation, AugmentationConfig
-from thinkworld_policy.processing.batch import Example, Frame, Turn
+from thinkworld_policy.processing.batch import Example, Frame, Turn, assistant_turn
 from thinkworld_policy.processing.prompt import Picture, Piece, Prompt, lay_out
 from thinkworld_policy.processing.template import instruction_text
 from thinkworld_policy.processing.vocabulary import STATE_BINS, Vocabulary
@@ -111,6 +111,8 @@ class Processor:
             actions = self.scale(embodiment, "actions").normalize(sample.actions)
 
         self._within_limit(prompt, len(turn.ids))
+        if augmentation and augmentation.patch_dropout:
+            prompt = prompt.drop_patches(augmentation.patch_dropout, rng)
         pixels = tuple(picture.pixels(distortion) for picture in prompt.pictures)
         window = (embodiment.steps, 6 * embodiment.hands)
         return Example(prompt, pixels, turn, window, current, future, actions, seed)
@@ -135,24 +137,26 @@ class Processor:
         self, history: Sequence[Image], observation: Observation, embodiment: Embodiment
     ) -> list[Piece]:
         config = self.config
-        views = [observation.images[name] for name in embodiment.cameras if name in observation.images]
+        cameras = [index for index, name in enumerate(embodiment.cameras) if name in observation.images]
+        views = [observation.images[embodiment.cameras[index]] for index in cameras]
         if config.blind:
             history, views = tuple(map(np.zeros_like, history)), list(map(np.zeros_like, views))
         pieces: list[Piece] = []
         if history:
             size = self.chat.size(history[0], config.min_pixels, config.history_pixels)
             pieces += self.chat.video(history, size, embodiment.history_rate)
-        for view in views:
-            pieces += self.chat.image(view, self.chat.size(view, config.min_pixels, config.image_pixels))
+        for camera, view in zip(cameras, views, strict=True):
+            pieces += self.chat.view(
+                view, self.chat.size(view, config.min_pixels, config.image_pixels), camera
+            )
         return pieces
 
     def _thought(self, wrists: WristPath | None, *, imagine: bool) -> Turn:
-        queries = range(-1, -1 - self.future_queries, -1) if imagine else ()
-        vocabulary = self.vocabulary
-        if wrists is None:
-            return Turn([vocabulary.think, vocabulary.end_think, *queries] if imagine else [])
-        cod = self._cod(wrists)
-        return Turn([vocabulary.think, *cod, vocabulary.end_think, *queries], supervised=len(cod) + 1)
+        queries = self.future_queries if imagine else 0
+        if wrists is not None:
+            return assistant_turn(self.vocabulary, self._cod(wrists), queries)
+        # With no label the CoD is empty, and the model must not learn to leave it so.
+        return replace(assistant_turn(self.vocabulary, (), queries), supervised=0) if imagine else Turn()
 
     def _cod(self, wrists: WristPath) -> list[int]:
         """Remembered by the path's content, since a small dataset is passed over many times."""
@@ -161,7 +165,7 @@ class Processor:
         ]
         key = blake2b(b"".join(b"%a%b" % (x.shape, x.tobytes()) for x in parts), digest_size=16).digest()
         if (cod := self._cods.get(key)) is None:
-            cod = [self.vocabulary.motions[i] for i in self.motion_tokenizer.encode(motion_of(wrists))[0]]
+            cod = self.motion_tokenizer.encode(motion_of(wrists))[0]
             if len(self._cods) < _REMEMBERED_CODS:
                 self._cods[key] = cod
         return cod

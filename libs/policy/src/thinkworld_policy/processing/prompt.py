@@ -1,4 +1,4 @@
-"""One prompt: token ids, their positions, and the pictures that fill its visual tokens."""
+"""One prompt: token ids, their positions, and the images that fill its visual tokens."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ from thinkworld_policy.processing.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Picture:
+class VisionInput:
     """Frames that the vision tower encodes together. Pixels are made on demand, so a cache can skip them."""
 
     frames: tuple[Image, ...]
     size: tuple[int, int]
 
     def pixels(self, augmentation: Augmentation | None = None) -> Tensor:
-        """uint8 `[frames, 3, height, width]`."""
+        """The frames, resized and augmented, as uint8 `[frames, 3, height, width]`."""
         # The permuted view of a channels-last array resizes fastest.
         frames = torch.from_numpy(np.array(self.frames).transpose(0, 3, 1, 2))
         if augmentation is None:
@@ -46,16 +46,19 @@ def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Grid:
-    """The run of placeholder tokens that a picture's features replace."""
+    """The run of placeholder tokens that an image's features replace.
 
-    picture: Picture
+    For a backbone with plain RoPE, give one row: the positions then count the tokens.
+    """
+
+    image: VisionInput
     token: int
     rows: int
     columns: int
 
 
 Piece = str | int | Grid
-"""Plain text, a control token's id, or a picture."""
+"""Plain text, a control token's id, or an image."""
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,38 @@ class Prompt:
     """`[tokens]`."""
     positions: NDArray[np.int64]
     """`[3, tokens]`: time, row and column. Text counts up on all three."""
-    pictures: tuple[Picture, ...]
+    images: tuple[VisionInput, ...]
     spans: tuple[range, ...]
-    """Where in `ids` each picture's tokens lie."""
+    """Where in `ids` each image's tokens lie."""
+    kept: tuple[NDArray[np.bool_], ...] | None = None
+    """After `drop_patches`, a mask for each image of which of its visual tokens are left."""
+
+    @property
+    def pictures(self) -> tuple[VisionInput, ...]:
+        return self.images
+
+    def drop_patches(self, share: float, rng: np.random.Generator) -> "Prompt":
+        """Removes this share of each image's tokens, rounded down, at random. The others keep their positions."""
+        keep = np.ones(len(self.ids), dtype=bool)
+        spans, dropped = [], 0
+        for span in self.spans:
+            count = int(share * len(span))
+            if count:
+                keep[span.start + rng.permutation(len(span))[:count]] = False
+            spans.append(range(span.start - dropped, span.stop - dropped - count))
+            dropped += count
+        kept = tuple(keep[span.start : span.stop] for span in self.spans)
+        return Prompt(self.ids[keep], self.positions[:, keep], self.images, tuple(spans), kept)
+
+
+Picture = VisionInput
 
 
 def lay_out(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Prompt:
-    """Tokenizes neighbouring texts as one, as a tokenizer given the whole string would."""
+    """Turns pieces into a prompt. Neighbouring texts are tokenized as one, as the whole string would be."""
     ids: list[int] = []
     grids: list[tuple[range, int]] = []
-    pictures, text = [], ""
+    images, text = [], ""
     for piece in pieces:
         if isinstance(piece, str):
             text += piece
@@ -83,18 +108,25 @@ def lay_out(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Prompt:
             text = ""
         if isinstance(piece, Grid):
             grids.append((range(len(ids), len(ids) + piece.rows * piece.columns), piece.columns))
-            pictures.append(piece.picture)
+            images.append(piece.image)
             ids += [piece.token] * (piece.rows * piece.columns)
         else:
             ids.append(piece)
     ids += vocabulary.encode(text)
     positions = _positions(len(ids), tuple(grids)).copy()
-    return Prompt(np.array(ids, np.int64), positions, tuple(pictures), tuple(span for span, _ in grids))
+    return Prompt(np.array(ids, np.int64), positions, tuple(images), tuple(span for span, _ in grids))
 
 
 @lru_cache(512)
 def _positions(tokens: int, grids: tuple[tuple[range, int], ...]) -> NDArray[np.int64]:
-    """From each grid's span and number of columns. Prompts have few layouts."""
+    """M-RoPE's positions `[3, tokens]`, from each grid's span and number of columns. Prompts have few layouts.
+
+    For a text token, a 2 x 2 grid and another text token:
+
+        time      0   1 1 1 1   3
+        row       0   1 1 2 2   3
+        column    0   1 2 1 2   3
+    """
     positions = np.arange(tokens, dtype=np.int64)[None].repeat(3, axis=0)
     for span, columns in grids:
         row, column = np.divmod(np.arange(len(span)), columns)
