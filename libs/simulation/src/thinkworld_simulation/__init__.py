@@ -7,7 +7,14 @@ from thinkworld_simulation.libero.world import LiberoConfig
 from thinkworld_simulation.metaworld.config import View
 from thinkworld_simulation.metaworld.demonstrations import Demonstration, RecordConfig
 from thinkworld_simulation.metaworld.recording import record_demonstrations
-from thinkworld_simulation.metaworld.tasks import DEMO_TASKS, INSTRUCTIONS, SKILLS
+from thinkworld_simulation.metaworld.tasks import (
+    ALL_TASKS,
+    BUTTON_TASKS,
+    DEMO_TASKS,
+    GRASP_TASKS,
+    INSTRUCTIONS,
+    SKILLS,
+)
 from thinkworld_simulation.metaworld.world import MetaWorldConfig
 from thinkworld_simulation.results import Benchmark
 from thinkworld_simulation.rollouts import Policy
@@ -18,7 +25,10 @@ from thinkworld_simulation.video import encode_mp4
 from thinkworld_simulation.workers import default_workers
 
 __all__ = [
+    "ALL_TASKS",
+    "BUTTON_TASKS",
     "DEMO_TASKS",
+    "GRASP_TASKS",
     "INSTRUCTIONS",
     "SHIFTS",
     "SKILLS",

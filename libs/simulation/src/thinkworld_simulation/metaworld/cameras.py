@@ -13,7 +13,7 @@ from thinkworld_simulation.metaworld.hand import add_hand
 from thinkworld_simulation.opengl import open_context
 
 Robot = Literal["whole", "gripper", "none", "hand"]
-"""How much of the robot an image shows. `hand` draws another body in its place."""
+"""How much of the robot an image shows. `hand` draws the simulated hand in its place."""
 
 DRAWN_GROUPS = 3  # MuJoCo draws groups 0 to 2 unless told otherwise.
 _GRIPPER_GROUP, _HIDDEN_GROUP, _ARM_GROUP = 3, 4, 5

@@ -2,6 +2,8 @@
 
 from typing import ClassVar, Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 ACTION_REPEAT = 4
@@ -26,6 +28,17 @@ class View(BaseModel):
     elevation: float = Field(ge=-90, le=90)
     """Negative looks down."""
     field_of_view: float = Field(gt=0, lt=180)
+
+    def camera_to_world(self) -> NDArray[np.float64]:
+        """Returns the camera's pose as a homogeneous matrix, `[4, 4]`, with x right, y down and z forward."""
+        azimuth, elevation = np.radians([self.azimuth, self.elevation])
+        level = np.cos(elevation)
+        forward = np.array([level * np.cos(azimuth), level * np.sin(azimuth), np.sin(elevation)])
+        right = np.array([np.sin(azimuth), -np.cos(azimuth), 0])
+        position = np.array(self.look_at) - self.distance * forward
+        return np.vstack(
+            [np.column_stack([right, np.cross(forward, right), forward, position]), (0, 0, 0, 1)]
+        )
 
 
 class MetaWorldSettings(BaseModel):

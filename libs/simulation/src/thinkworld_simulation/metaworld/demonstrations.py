@@ -2,11 +2,19 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import Stream, generator
@@ -48,10 +56,13 @@ class RecordConfig(BaseModel):
     play: bool = False
     """Records random motion in each task's scene, in place of the task."""
     body: Literal["robot", "hand"] = "robot"
-    """`hand` is a hand-like rendering of the same motion, seen from `hand_view` alone."""
-    hand_view: View = View(
+    """`hand` draws a simulated hand that makes the same motion, filmed by one camera."""
+    hand_view: View | Literal["robot"] = View(
         look_at=(0, 0.72, 0.13), distance=0.7, azimuth=130, elevation=-40, field_of_view=46
     )
+    """The camera that videos the hand: its own, or with `robot` the robot's main camera."""
+    hand_frame: Literal["robot", "camera"] = "robot"
+    """The frame of the hand's wrist poses. `camera` is that of `hand_view`, as a hand tracker reports them."""
     shifts: tuple[Shift, ...] = Field(default=("none",), min_length=1)
     """Each task's episodes are divided evenly among those of these shifts that apply to it."""
 
@@ -62,10 +73,34 @@ class RecordConfig(BaseModel):
             raise InputError(f"episodes_by_task names {strays}, which tasks does not; add or remove them")
         if self.play and self.shifts != ("none",):
             raise InputError("play has no shifts; leave out one of the two")
+        if self.body == "robot" and (self.hand_view == "robot" or self.hand_frame != "robot"):
+            raise InputError(
+                'hand_view and hand_frame apply to the hand; add body = "hand", or leave them out'
+            )
         for task in self.tasks:
             if all(why_not(task, shift) for shift in self.shifts):
                 raise InputError(f"none of the shifts applies to {task}; add the shift 'none'")
         return self
+
+    @model_serializer(mode="wrap")
+    def _omit_default_frame(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Keeps the dump equal to that in runs which were stored before `hand_frame` existed."""
+        return {name: value for name, value in dump(self).items() if (name, value) != ("hand_frame", "robot")}
+
+    def hand_camera(self, world: MetaWorldConfig) -> View:
+        """Returns the camera that videos the hand in `world`."""
+        return world.main if self.hand_view == "robot" else self.hand_view
+
+    def to_robot_frame(self, world: MetaWorldConfig) -> NDArray[np.float64]:
+        """States the transform from the frame of the recorded wrist poses to the robot's.
+
+        Args:
+            world: The one that is recorded.
+
+        Returns:
+            A homogeneous matrix, `[4, 4]`, in metres. It is the identity unless `hand_frame` is `camera`.
+        """
+        return self.hand_camera(world).camera_to_world() if self.hand_frame == "camera" else np.eye(4)
 
     @property
     def counts(self) -> dict[str, int]:
@@ -76,17 +111,23 @@ class RecordConfig(BaseModel):
 
 @dataclass(frozen=True)
 class Demonstration:
-    """Row `t` of each array is what was seen before action `t`."""
+    """One recorded episode. Row `t` of each array is what was seen before action `t`."""
 
     task: str
     instruction: str
     images: dict[str, NDArray[np.uint8]]
+    """`[steps, size, size, 3]` for each camera."""
     state: NDArray[np.float32]
+    """`[steps, 4]`: the wrist's x y z in the robot's frame in metres, then the opening from 0 to 1."""
     pose: NDArray[np.float64]
+    """`[steps, 7]`: the wrist's x y z in metres, then qx qy qz qw."""
     actions: NDArray[np.float32]
+    """`[steps, 4]`: motion in x y z and the gripper's effort, each from -1 to 1."""
 
 
 class Demonstrator:
+    """Records episodes, each of which depends on its task and number alone."""
+
     def __init__(self, world: MetaWorldConfig, config: RecordConfig, seed: int) -> None:
         self._world, self._config, self._seed = world, config, seed
         self._environments = CurrentEnvironment(self._make)
@@ -123,19 +164,30 @@ class Demonstrator:
             state.append(environment.state())
             pose.append(environment.pose())
             actions.append(environment.expert_action())
-            if environment.step(actions[-1] + np.append(noise.normal(0, scale, 3), 0)) and not succeeded:
+            disturbance = np.append(noise.normal(0, 0 if environment.should_rest() else scale, 3), 0)
+            if environment.step(actions[-1] + disturbance) and not succeeded:
                 succeeded, length = True, min(len(actions) + self._config.frames_after_success, STEP_LIMIT)
         if not succeeded:
             return None
-        films = {camera: np.stack(images) for camera, images in images.items()}
-        return Demonstration(
-            task, environment.instruction, films, np.stack(state), np.stack(pose), np.stack(actions)
-        )
+        poses = np.stack(pose)
+        if self._config.hand_frame == "camera":
+            poses = _transformed(poses, np.linalg.inv(self._config.to_robot_frame(self._world)))
+        videos = {camera: np.stack(images) for camera, images in images.items()}
+        return Demonstration(task, environment.instruction, videos, np.stack(state), poses, np.stack(actions))
 
     def _images(self, environment: "MetaWorldEnvironment") -> dict[str, NDArray[np.uint8]]:
         if self._config.body == "hand":
-            return {"main": environment.hand_image(self._config.hand_view)}
+            return {"main": environment.hand_image(self._config.hand_camera(self._world))}
         return environment.images()
 
     def close(self) -> None:
         self._environments.close()
+
+
+def _transformed(poses: NDArray[np.float64], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
+    """Applies a homogeneous transform, `[4, 4]`, to poses, `[steps, 7]`."""
+    from scipy.spatial.transform import Rotation  # Slow to import, and reading a recipe does not need it.
+
+    rotation = Rotation.from_matrix(matrix[:3, :3])
+    positions = rotation.apply(poses[:, :3]) + matrix[:3, 3]
+    return np.hstack([positions, (rotation * Rotation.from_quat(poses[:, 3:])).as_quat()])

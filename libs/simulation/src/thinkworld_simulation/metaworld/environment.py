@@ -1,18 +1,17 @@
 """One Meta-World task at 20 Hz, with its own physics, position ranges and test of success."""
 
-import warnings
 from typing import Any
 
 import mujoco
 import numpy as np
 from metaworld.env_dict import ALL_V3_ENVIRONMENTS
-from metaworld.policies import ENV_POLICY_MAP
 from numpy.typing import NDArray
 
 from thinkworld_episodes.types import Image
 from thinkworld_simulation.metaworld.cameras import Cameras, Robot, group_robot
 from thinkworld_simulation.metaworld.config import ACTION_REPEAT, MetaWorldSettings, View
-from thinkworld_simulation.metaworld.tasks import INSTRUCTIONS
+from thinkworld_simulation.metaworld.experts import expert_action
+from thinkworld_simulation.metaworld.tasks import ALL_TASKS
 
 _SPECTATOR = View(look_at=(0, 0.68, 0.15), distance=1.1, azimuth=165, elevation=-25, field_of_view=42)
 JUDGED_AT_FINGERTIPS = ("reach", "reach-wall")
@@ -23,14 +22,15 @@ An imitator would have no room for error, so these experts are told to bring the
 
 
 class MetaWorldEnvironment:
-    """Build it with `MetaWorldConfig.make`, and close it when done."""
+    """An `Environment` with a scripted expert. Build it with `MetaWorldConfig.make`, and close it when done."""
 
-    def __init__(self, task: str, config: MetaWorldSettings) -> None:
-        self.instruction = INSTRUCTIONS[task]
+    def __init__(self, task: str, config: MetaWorldSettings, simulator: Any = None) -> None:
+        """`simulator` is a scene of our own, in place of the one that Meta-World has for `task`."""
+        self.instruction = ALL_TASKS[task]
         self._task, self._config = task, config
-        self._expert = ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
+        self._expert_task = task
         self._cameras: dict[int, Cameras] = {}
-        simulator = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        simulator = simulator or ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
         self._simulator: Any = simulator
         # `set_task` would pin one of 50 stored scenes; these switches draw a new one at every reset.
         simulator._set_task_called = simulator.seeded_rand_vec = True
@@ -50,7 +50,7 @@ class MetaWorldEnvironment:
         mujoco.mj_resetData(simulator.model, simulator.data)
         simulator.np_random = scene
         self._observation, _ = simulator.reset()
-        # Or the first image would show fixtures and markers where they stood before the draw.
+        # Without this, the first image would show fixtures and markers where they stood before the draw.
         mujoco.mj_forward(simulator.model, simulator.data)
 
     def step(self, action: NDArray[np.floating]) -> bool:
@@ -62,23 +62,25 @@ class MetaWorldEnvironment:
         return success
 
     def _succeeded(self, usual: bool) -> bool:
-        """`usual` is Meta-World's verdict on the latest simulator step."""
+        """Judges the latest simulator step, on which `usual` is Meta-World's own verdict."""
         return usual
 
     def expert_action(self) -> NDArray[np.float32]:
-        """What Meta-World's scripted expert would do now. It knows where the objects and the goal are."""
-        observation = self._observation.copy()  # Some experts write into their argument.
+        """Returns what the scripted expert would do now, `[4]` from -1 to 1."""
+        observation = self._observation.copy()
         if self._task in JUDGED_AT_FINGERTIPS:
             observation[-3:] += observation[:3] - self._simulator.tcp_center
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Constant.s. may be too high")
-            return np.clip(self._expert.get_action(observation), -1, 1).astype(np.float32)
+        return expert_action(self._expert_task, observation)
+
+    def should_rest(self) -> bool:
+        """Whether all that remains of the task is to hold still."""
+        return False
 
     def state(self) -> NDArray[np.float32]:
         return self._observation[:4].astype(np.float32)
 
     def pose(self) -> NDArray[np.float64]:
-        """The hand's x y z, then qx qy qz qw."""
+        """Returns the wrist pose in the robot's frame: x y z in metres, then qx qy qz qw."""
         hand = self._simulator.data.body("hand")
         return np.concatenate([hand.xpos, np.roll(hand.xquat, -1)])
 
@@ -97,7 +99,7 @@ class MetaWorldEnvironment:
     pictures = images  # Its name in 0.2.0.
 
     def hand_image(self, view: View) -> Image:
-        """The scene with a hand-like body doing what the robot does."""
+        """Draws the scene with the simulated hand in the robot's place."""
         return self._sized(self._config.image_size).draw(view, self._config.image_size, "hand")
 
     def video_frame(self) -> Image:

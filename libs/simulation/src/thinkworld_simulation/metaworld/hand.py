@@ -1,4 +1,4 @@
-"""A hand-like body drawn in the gripper's place. Its physics and its motion stay the robot's."""
+"""A simulated hand, drawn in the gripper's place. Its physics and its motion stay the robot's."""
 
 from collections.abc import Iterator
 

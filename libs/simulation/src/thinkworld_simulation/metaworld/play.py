@@ -25,7 +25,7 @@ class Playing(MetaWorldEnvironment):
     """
 
     def reset(self, scene: np.random.Generator, episode: int = 0) -> None:
-        self._whim, words = scene.spawn(2)
+        self._random, words = scene.spawn(2)
         self.instruction = str(words.choice(list(INSTRUCTIONS.values())))
         self._frame = self._turn_at = 0
         super().reset(scene)
@@ -36,12 +36,14 @@ class Playing(MetaWorldEnvironment):
         return self._frame >= FRAMES
 
     def expert_action(self) -> NDArray[np.float32]:
-        whim = self._whim
+        random = self._random
         if self._frame >= self._turn_at:
-            near = whim.normal(np.add(self._observation[4:7], (0, 0, _NEAR)), _NEAR)
-            self._waypoint = np.clip(near if whim.random() < 0.5 else whim.uniform(_LOW, _HIGH), _LOW, _HIGH)
-            self._speed, self._grip = whim.uniform(0.1, 1.8), whim.uniform(-1, 1)
-            self._turn_at = self._frame + int(whim.integers(3, 8))
+            near = random.normal(np.add(self._observation[4:7], (0, 0, _NEAR)), _NEAR)
+            self._waypoint = np.clip(
+                near if random.random() < 0.5 else random.uniform(_LOW, _HIGH), _LOW, _HIGH
+            )
+            self._speed, self._grip = random.uniform(0.1, 1.8), random.uniform(-1, 1)
+            self._turn_at = self._frame + int(random.integers(3, 8))
         way = 15 * (self._waypoint - self._observation[:3])
         velocity = way * min(1, self._speed / max(np.abs(way).max(), 1e-6))
         return np.append(velocity.clip(-1, 1), self._grip).astype(np.float32)

@@ -5,7 +5,6 @@ import copy
 import itertools
 
 import numpy as np
-from metaworld.policies import ENV_POLICY_MAP
 from numpy.typing import NDArray
 
 from thinkworld_simulation.metaworld.cameras import DRAWN_GROUPS
@@ -76,26 +75,22 @@ class Moved(MetaWorldEnvironment):
         self._simulator._get_state_rand_vec = self._draw_moved
 
     def reset(self, scene: np.random.Generator, episode: int = 0) -> None:
-        """Some places are out of the arm's reach, so the expert tries each until it has solved one."""
+        """Some positions are out of the arm's reach, so the expert tries each until it has solved one."""
         stream = _own_stream(scene)
         beyond, self._either_side = stream.uniform(*_BEYOND), stream.choice((-1, 1))
-        for place in itertools.product((1, -1), (beyond, _BEYOND[0])):
-            self._edge, self._beyond = place  # 1 is the nearer edge.
+        for position in itertools.product((1, -1), (beyond, _BEYOND[0])):
+            self._edge, self._beyond = position  # 1 is the nearer edge.
             super().reset(copy.deepcopy(scene))
             if any(self.step(self.expert_action()) for _ in range(STEP_LIMIT)):
                 break
         else:
-            self._edge, self._beyond = (
-                1,
-                _BEYOND[0],
-            )  # The smallest move. Some experts fail unmoved scenes too.
+            # Some experts fail unmoved scenes too. Those scenes get the smallest move.
+            self._edge, self._beyond = 1, _BEYOND[0]
         super().reset(scene)
 
     def _draw_moved(self) -> NDArray[np.float64]:
-        points, space = (
-            self._draw(),
-            self._simulator._random_reset_space,
-        )  # The object's x y z, then the goal's.
+        points = self._draw()  # The object's x y z, then the goal's.
+        space = self._simulator._random_reset_space
         x = 3 if self._task in JUDGED_AT_FINGERTIPS else 0
         nearer = np.sign(points[x] - (space.low[x] + space.high[x]) / 2) or self._either_side
         side = self._edge * nearer
@@ -118,8 +113,7 @@ class Redirected(MetaWorldEnvironment):
         super().__init__(task, config)
         self._kind, self.instruction = NEW_GOALS[task]
         if self._kind == "reverse":
-            opposite = "faucet-open" if task == "faucet-close" else "faucet-close"
-            self._expert = ENV_POLICY_MAP[f"{opposite}-v3"]()  # type: ignore[abstract]
+            self._expert_task = "faucet-open" if task == "faucet-close" else "faucet-close"
 
     def reset(self, scene: np.random.Generator, episode: int = 0) -> None:
         super().reset(scene)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from thinkworld_simulation.metaworld.tasks import SKILLS
+from thinkworld_simulation.metaworld.tasks import BUTTON_TASKS, SKILLS
 from thinkworld_simulation.shifts import Shift
 
 PARAPHRASES = {
@@ -86,8 +86,11 @@ FIXED_IN_PLACE = {
 
 
 def why_not(task: str, shift: Shift) -> str | None:
+    """The reason that `shift` does not apply to `task`, or None if it does."""
     if task in SKILLS and shift != "none":
         return "the drawer skills have no shifts"
+    if task in BUTTON_TASKS and shift != "none":
+        return "the button tasks have no shifts"
     if shift == "task" and task not in NEW_GOALS:
         return "the scene offers no second goal"
     return FIXED_IN_PLACE.get(task) if shift == "position" else None

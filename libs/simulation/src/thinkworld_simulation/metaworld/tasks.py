@@ -11,12 +11,23 @@ DEMO_TASKS = (
     "window-open",
 )
 
+GRASP_TASKS = ("pick-place", "peg-insert-side", "assembly", "basketball", "shelf-place", "bin-picking")
+"""Tasks that need a grasp. A step cap of 60 leaves their experts room to spare."""
+
 SKILLS = {
     "skill-open": "open the drawer",
     "skill-close": "close the drawer",
     "skill-open-close": "open the drawer, then close the drawer",
 }
-"""Tasks of ours in the scene of drawer-open, for composing skills."""
+"""Tasks of ours in the scene of drawer-open. Dithering can pass the sequence, so prefer `BUTTON_TASKS`."""
+
+BUTTON_TASKS = {
+    "press-red": "press the red button",
+    "press-green": "press the green button",
+    "press-red-green": "press the red button, then the green button",
+    "press-green-red": "press the green button, then the red button",
+}
+"""Tasks of ours in one scene with two buttons, for composing skills."""
 
 INSTRUCTIONS = {
     "assembly": "put the ring on the peg",
@@ -70,3 +81,7 @@ INSTRUCTIONS = {
     "window-close": "close the window",
     "window-open": "open the window",
 }
+"""Meta-World's own fifty tasks."""
+
+ALL_TASKS = INSTRUCTIONS | SKILLS | BUTTON_TASKS
+"""The instruction of every task that `MetaWorldConfig` can run."""

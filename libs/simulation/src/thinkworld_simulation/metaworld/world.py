@@ -9,7 +9,7 @@ from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import check_task_names
 from thinkworld_simulation.metaworld.config import MetaWorldSettings
 from thinkworld_simulation.metaworld.shifts import why_not
-from thinkworld_simulation.metaworld.tasks import DEMO_TASKS, INSTRUCTIONS, SKILLS
+from thinkworld_simulation.metaworld.tasks import ALL_TASKS, BUTTON_TASKS, DEMO_TASKS, SKILLS
 from thinkworld_simulation.opengl import load_mujoco
 from thinkworld_simulation.shifts import Shift
 
@@ -47,7 +47,7 @@ class MetaWorldConfig(MetaWorldSettings):
         """Scenes are drawn afresh, so there is no limit."""
 
     def check_tasks(self, tasks: Sequence[str]) -> None:
-        check_task_names(tasks, INSTRUCTIONS | SKILLS, "Meta-World")
+        check_task_names(tasks, ALL_TASKS, "Meta-World")
 
     def make(self, task: str, play: bool = False) -> "MetaWorldEnvironment":
         """Builds `task`'s environment. With `play`, its expert ignores the task and moves at random."""
@@ -57,9 +57,11 @@ class MetaWorldConfig(MetaWorldSettings):
         _require_metaworld()
         load_mujoco()
         # Imported here because MuJoCo is optional, and reads its back end on import.
-        from thinkworld_simulation.metaworld import shifted, skills
+        from thinkworld_simulation.metaworld import buttons, shifted, skills
         from thinkworld_simulation.metaworld.play import Playing
 
+        if task in BUTTON_TASKS:
+            return (buttons.PlayingWithButtons if play else buttons.Buttons)(task, self)
         if play:
             return Playing("drawer-open" if task in SKILLS else task, self)
         return (skills.Drawer if task in SKILLS else shifted.ENVIRONMENTS[self.shift])(task, self)
