@@ -1,10 +1,12 @@
 """Chooses how MuJoCo draws without a screen."""
 
+import atexit
 import ctypes
 import importlib
 import importlib.util
 import os
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +17,7 @@ _PACKAGES = {
     "osmesa": "`apt install libosmesa6`",
 }
 _MODULES = {"egl": "mujoco.egl", "osmesa": "mujoco.osmesa", "cgl": "mujoco.cgl"}
+_thread = threading.local()
 
 
 def _library(*names: str) -> ctypes.CDLL | None:
@@ -46,7 +49,7 @@ def _has_osmesa() -> bool:
 
 
 def choose_backend() -> str:
-    """The user's `MUJOCO_GL`, or else the back end that works on this machine."""
+    """Returns the user's `MUJOCO_GL`, or else the back end that works on this machine."""
     chosen = os.environ.get("MUJOCO_GL", "").strip().lower()
     if sys.platform != "linux":
         return chosen or ("cgl" if sys.platform == "darwin" else "glfw")
@@ -77,12 +80,24 @@ def load_mujoco() -> None:
         raise InputError(f"MuJoCo cannot use MUJOCO_GL={backend} ({error}); unset it") from error
 
 
-def open_context(size: int) -> Any:
-    """A current OpenGL context for square images of up to `size` pixels."""
+def current_context() -> Any:
+    """Makes this thread's OpenGL context current, opening it on first use, and returns it.
+
+    All environments share it, because Mesa compiles its shaders again for each new context.
+    """
+    if not hasattr(_thread, "context"):
+        _thread.context = _open_context()
+        atexit.register(_thread.context.free)  # Runs before the back end shuts down.
+    _thread.context.make_current()
+    return _thread.context
+
+
+def _open_context() -> Any:
     backend = choose_backend()
     try:
         # `mujoco.GLContext` is fixed by the first import of mujoco, which may have come before our choice.
-        context = importlib.import_module(_MODULES.get(backend, "mujoco.glfw")).GLContext(size, size)
+        # The size does not matter, since MuJoCo draws into buffers of its own.
+        context = importlib.import_module(_MODULES.get(backend, "mujoco.glfw")).GLContext(16, 16)
         context.make_current()
     except (ImportError, RuntimeError) as error:
         raise OSError(f"MuJoCo cannot draw with {backend} ({error}); set MUJOCO_GL to another") from error

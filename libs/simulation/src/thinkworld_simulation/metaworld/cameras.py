@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from thinkworld_episodes.types import Image
 from thinkworld_simulation.metaworld.config import View
 from thinkworld_simulation.metaworld.hand import add_hand
-from thinkworld_simulation.opengl import open_context
+from thinkworld_simulation.opengl import current_context
 
 Robot = Literal["whole", "gripper", "none", "hand"]
 """How much of the robot an image shows. `hand` draws the simulated hand in its place."""
@@ -39,7 +39,7 @@ def group_robot(model: mujoco.MjModel) -> None:
 
 
 class Cameras:
-    """Square images of up to `size` pixels, without shadows or reflections."""
+    """Draws square images of up to `size` pixels, without shadows or reflections."""
 
     def __init__(self, model: mujoco.MjModel, data: mujoco.MjData, size: int, antialias: bool) -> None:
         self._model, self._data = model, data
@@ -47,9 +47,8 @@ class Cameras:
         model.vis.quality.offsamples = 4 if antialias else 0
         model.vis.quality.shadowsize = 0
         model.vis.quality.numslices, model.vis.quality.numstacks, model.vis.quality.numquads = 16, 8, 1
-        self._gl = open_context(size)
+        self._gl = current_context()
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         self._scene = mujoco.MjvScene(model, maxgeom=model.ngeom + model.nsite + 100)
         self._scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False
         self._scene.flags[mujoco.mjtRndFlag.mjRND_REFLECTION] = False
@@ -58,7 +57,7 @@ class Cameras:
         atexit.register(self.close)  # Runs before the back end shuts down, unlike the garbage collector.
 
     def draw(self, view: View, size: int, robot: Robot, origin: NDArray[np.float64] | None = None) -> Image:
-        """The scene from `view`, whose `look_at` is measured from `origin` if one is given."""
+        """Draws the scene from `view`, whose `look_at` is measured from `origin` if one is given."""
         camera = self._camera
         camera.lookat[:] = view.look_at if origin is None else origin + view.look_at
         camera.distance, camera.azimuth, camera.elevation = view.distance, view.azimuth, view.elevation
@@ -73,6 +72,7 @@ class Cameras:
             add_hand(self._scene, self._data)
 
         self._gl.make_current()
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
         viewport = mujoco.MjrRect(0, 0, size, size)
         image = np.empty((size, size, 3), np.uint8)
         mujoco.mjr_render(viewport, self._scene, self._context)
@@ -80,7 +80,7 @@ class Cameras:
         return image[::-1].copy()
 
     def _add_palm(self) -> None:
-        """A box in place of the gripper's housing, which has 12,000 triangles."""
+        """Draws a box in place of the gripper's housing, which has 12,000 triangles."""
         hand = self._data.body("hand")
         centre = hand.xpos + hand.xmat.reshape(3, 3) @ (-_PALM_SIZE[0], 0, 0)
         geom = self._scene.geoms[self._scene.ngeom]
@@ -89,7 +89,6 @@ class Cameras:
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        # MuJoCo frees its buffers in whichever context is current, which may be another task's.
+        # MuJoCo frees its buffers in whichever context is current, which may be another library's.
         self._gl.make_current()
         self._context.free()
-        self._gl.free()
