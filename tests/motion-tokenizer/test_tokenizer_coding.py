@@ -5,9 +5,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.fft import idct
 
-from motion_tokenizer import ErrorBudget, MotionTokenizer, alphabet, path_errors
-from motion_tokenizer.codec import BudgetCodec
-from motion_tokenizer.quantiser import Quantiser
+from motion_tokenizer import ErrorBudget, MotionTokenizer, path_errors
+from motion_tokenizer.coding import alphabet
+from motion_tokenizer.coding.codec import BudgetCodec
+from motion_tokenizer.coding.quantiser import Quantiser
 
 quick = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 

@@ -71,6 +71,11 @@ def test_a_recording_of_six_joints_is_reported_in_its_own_units(command):
         ("report frames.npy --fps 30", "no window of 1 s"),
         ("report offsets.npz", "offsets do not split"),
         ("report nan.npy", "nan.npy.* NaN"),
+        ("report rates.npz", "fps is .* store one number"),
+        ("report empty.npy --fps 5", "0 channels"),
+        ("report stepless.npy", "0 steps"),
+        ("fit joints.npy --out saved", "--values"),
+        ("fit joints.npy --out saved --values --wrist", "not both"),
         ("fit nan.npy --out saved", "nan.npy.* NaN"),
         ("fit frames.npy --fps 5 --vocab-size 100 --out frames.npy", "writable folder"),
         ("report frames.npy --fps 5 --tokenizer ./nowhere", "not a folder"),
@@ -82,10 +87,30 @@ def test_bad_input_gets_one_line(command, line, message):
     np.save("frames.npy", np.zeros((10, 6)))
     np.save("nan.npy", np.full((2, 5, 6), np.nan))
     np.savez("offsets.npz", deltas=np.zeros((10, 6)), offsets=[0, 20], fps=5)
+    np.savez("rates.npz", deltas=np.zeros((10, 6)), fps=[5, 10])
+    np.save("empty.npy", np.zeros((10, 0)))
+    np.save("stepless.npy", np.zeros((10, 0, 6)))
+    np.save("joints.npy", np.ones((2, 5, 6)))
     Path("cut.npz").write_bytes(Path("offsets.npz").read_bytes()[:300])
     status, _ = command(line)
     assert re.fullmatch(f"error: .*{message}.*", status)
     assert not Path("saved").exists()
+
+
+def test_a_bug_keeps_its_traceback(command, monkeypatch):
+    np.save("a.npy", np.zeros((2, 5, 6)))
+    monkeypatch.setattr(MotionTokenizer, "encode", lambda *_: int("a bug"))
+    with pytest.raises(ValueError, match="a bug"):
+        command("report a.npy")
+
+
+def test_poses_are_known_to_be_wrists(command):
+    poses = np.tile([0, 0, 0, 0, 0, 0, 1.0], (6, 1, 1))
+    poses[:, 0, 0] = 0.5 * np.arange(6)
+    np.save("fast.npy", poses)
+    assert command("fit fast.npy --fps 2 --out saved --vocab-size 90")[0] == 0
+    budget = MotionTokenizer.from_pretrained("saved").budget
+    assert (budget.kind, budget.value_tolerance) == ("wrist", None)
 
 
 def test_the_readmes_code_runs(monkeypatch, tmp_path):

@@ -9,7 +9,8 @@ import numba
 import numpy as np
 import pytest
 
-from motion_tokenizer import MotionTokenizer, jit
+from motion_tokenizer import MotionTokenizer
+from motion_tokenizer.coding import jit
 
 FILE = "motion_tokenizer.json"
 
@@ -29,6 +30,16 @@ def test_saving_and_pickling_keep_ids_and_values(make_motion, tmp_path, channels
         np.testing.assert_array_equal(copy.decode(ids, **shape), tokenizer.decode(ids, **shape))
 
 
+def test_only_a_guessed_kind_needs_version_2(fitted, make_motion, tmp_path):
+    fitted.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / FILE).read_text())
+    assert stored["version"] == 1
+    assert stored["budget"] == {"kind": "wrist", "tolerance": 0.004, "rotation_tolerance": 0.02}
+    MotionTokenizer.fit(make_motion(2, 4, 6), 0.002, vocab_size=90).save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / FILE).read_text())
+    assert (stored["version"], stored["budget"]["value_tolerance"]) == (2, 0.002)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_again_by_an_editor_opens(fitted, tmp_path, encoding):
     fitted.save_pretrained(tmp_path)
@@ -43,7 +54,7 @@ def test_a_file_saved_again_by_an_editor_opens(fitted, tmp_path, encoding):
         (lambda text: text[:200], "not a usable tokenizer"),
         (lambda text: "[" * 100_000, "not a usable tokenizer"),
         (lambda text: "[]", "no JSON object"),
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2 .* upgrade"),
+        (lambda text: text.replace('"version":1', '"version":3'), "version 3 .* upgrade"),
         (lambda text: text.replace('"step"', '"stpe"'), "step"),
         (lambda text: text.replace('"tokens":[', '"tokens":[[1,200],'), "tokens.0.1"),
         (lambda text: text.replace('"tolerance":0.004', '"tolerance":-1'), "positive"),

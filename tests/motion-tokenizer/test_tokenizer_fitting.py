@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.fft import dct, idct
 from tokenizers import ByteLevelBPETokenizer
 
-from motion_tokenizer import MotionTokenizer, alphabet, corpus, path_errors, wrist_deltas
+from motion_tokenizer import InputError, MotionTokenizer, path_errors, wrist_deltas
+from motion_tokenizer.coding import alphabet
+from motion_tokenizer.fitting import corpus
 
 
 def mean_length(ids):
@@ -52,6 +56,35 @@ def test_other_chunks_are_held_to_the_error_of_their_values(channels, kind):
     assert 0.004 < errors.mean() < errors.max() <= 0.01
 
 
+@pytest.mark.parametrize("arms", [1, 2])
+@pytest.mark.parametrize("unit", [1, 180 / np.pi, 4096 / (2 * np.pi)], ids=["radians", "degrees", "ticks"])
+def test_joint_positions_are_not_taken_for_wrist_deltas(arms, unit):
+    with pytest.raises(InputError, match="kind='values'"):
+        MotionTokenizer.fit(unit * np.tile(joint_chunks(20, 0)[..., :6], arms), 0.005, vocab_size=128)
+
+
+@pytest.fixture(scope="module")
+def guessed(make_motion):
+    return MotionTokenizer.fit(make_motion(10, 15, 6), 0.005, vocab_size=128)
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.integers(1, 60), st.sampled_from([6, 12]), st.floats(-3, 0), st.sampled_from([0, 0.1, 2]))
+def test_a_guessed_kind_holds_the_budget_of_both_kinds(guessed, steps, channels, log_spread, offset):
+    windows = np.random.default_rng(steps).normal(offset, 10**log_spread, (20, steps, channels))
+    decoded = guessed.decode(guessed.encode(windows), steps=steps, channels=channels)
+    metres, radians = path_errors(windows, decoded)
+    assert metres.max() <= 0.005 and radians.max() <= guessed.budget.rotation_tolerance
+    assert np.sqrt(np.square(decoded - windows).mean(axis=(1, 2))).max() <= 0.005
+
+
+def test_a_guess_costs_smooth_wrist_motion_nothing(guessed, make_motion):
+    stated = MotionTokenizer.fit(make_motion(10, 15, 6), 0.005, vocab_size=128, kind="wrist")
+    unseen = make_motion(50, 30, 12, seed=1)
+    assert stated.budget.value_tolerance is None
+    assert guessed.encode(unseen) == stated.encode(unseen)
+
+
 def test_each_channel_may_have_its_own_tolerance():
     tolerances = [0.005] * 6 + [2]
     tokenizer = MotionTokenizer.fit(joint_chunks(20, 0), tolerances, vocab_size=256)
@@ -80,7 +113,7 @@ def test_a_long_stream_is_sampled_evenly_in_bounded_memory(monkeypatch):
         (None, {}, "give a list"),
         (np.zeros((15, 6)), {}, r"window 0 has shape \(6,\)"),
         ([np.zeros((5, 6)), np.full((5, 6), np.nan)], {}, "window 1 holds NaN"),
-        (np.full((2, 5, 6), 1e9), {}, "too large"),
+        (np.full((2, 5, 6), 1e9), {"kind": "wrist"}, "too large"),
         (np.zeros((2, 5, 6)), {"tolerance": 0}, "positive"),
         (np.zeros((2, 5, 6)), {"tolerance": "3 mm"}, "give numbers"),
         (np.zeros((2, 5, 6)), {"rotation_tolerance": np.nan}, "positive"),

@@ -26,11 +26,15 @@ class ErrorBudget:
 
     `wrist`: `tolerance` (m) and `rotation_tolerance` (rad) bound the two figures of `path_errors`.
     `values`: `tolerance` bounds the error of the values themselves, or of each channel if it is a tuple.
+
+    `value_tolerance` is set when `fit` was left to guess that windows are wrist deltas. It bounds the error of
+    the values as well, so that the tolerance holds even if they were joints.
     """
 
     kind: Kind
     tolerance: float | tuple[float, ...]
     rotation_tolerance: float | None = None
+    value_tolerance: float | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in ("wrist", "values"):
@@ -42,10 +46,15 @@ class ErrorBudget:
             limits.append(self.rotation_tolerance)
         elif self.rotation_tolerance is not None:
             raise InputError("rotation_tolerance is for wrist deltas; give values one tolerance per channel")
+        if self.value_tolerance is not None:
+            if self.kind != "wrist":
+                raise InputError("value_tolerance is for wrist deltas; give values a tolerance")
+            limits.append(self.value_tolerance)
         if not limits or not all(1e-30 < limit < 1e30 for limit in limits):
             raise InputError(f"tolerances must be positive and finite, not {limits}")
 
     def check_channels(self, channels: int) -> None:
+        """Raise an `InputError` if the budget does not apply to windows of this width."""
         if self.kind == "wrist" and channels not in WRIST_CHANNELS:
             raise InputError(
                 f"wrist deltas have 6 or 12 channels, not {channels}; fit with kind='values' for other chunks"
@@ -69,9 +78,20 @@ class ErrorBudget:
 
 
 def path_errors(true: ArrayLike, decoded: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """Per window of wrist deltas [..., steps, 6 * hands], the RMS path error in metres and in radians.
+    """Measure how far a decoded wrist path lies from the true one.
 
-    A path is the running sum of the deltas; the RMS of the distance is over steps and hands.
+    A path is the running sum of its deltas, and its error is sqrt(mean(|decoded path - true path|^2)) over steps
+    and hands.
+
+    Example:
+        >>> metres, radians = path_errors(windows, tokenizer.decode(ids, steps=15, channels=6))
+
+    Args:
+        true: Wrist deltas [..., steps, 6 * hands], as from `wrist_deltas`.
+        decoded: The same shape.
+
+    Returns:
+        Each window's translation error in metres and rotation error in radians, both [...].
     """
     true, decoded = np.asarray(true, np.float64), np.asarray(decoded, np.float64)
     if true.shape != decoded.shape or true.ndim < 2 or true.shape[-1] not in WRIST_CHANNELS:

@@ -8,11 +8,11 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from motion_tokenizer.budget import DEFAULT_TOLERANCE, path_errors
+from motion_tokenizer.budget import DEFAULT_TOLERANCE, Kind, path_errors
+from motion_tokenizer.coding.vocabulary import DEFAULT_VOCAB_SIZE
 from motion_tokenizer.errors import InputError
 from motion_tokenizer.recordings import Windows, read_windows
 from motion_tokenizer.tokenizer import MotionTokenizer
-from motion_tokenizer.vocabulary import DEFAULT_VOCAB_SIZE
 
 app = typer.Typer(
     help="Fit a motion tokenizer on .npy or .npz files, and measure its tokens and error.",
@@ -49,16 +49,25 @@ def fit(
         bool,
         typer.Option("--values", help="6 or 12 channels are plain values, such as joints, not wrist deltas."),
     ] = False,
+    wrist: Annotated[
+        bool, typer.Option("--wrist", help="6 or 12 channels are wrist deltas. Poses need no flag.")
+    ] = False,
     fps: Fps = None,
     seconds: Seconds = 1.0,
     as_json: AsJson = False,
 ) -> None:
     """Fit a vocabulary, save it, and report on the files that it was fitted on."""
+    if values and wrist:
+        raise InputError("pass --values or --wrist, not both")
     sources = {path: read_windows(path, fps, seconds) for path in files}
-    windows = (window for source in sources.values() for part in source for window in part.values)
-    tokenizer = MotionTokenizer.fit(
-        windows, tolerance, rotation_tolerance, vocab_size, kind="values" if values else None
-    )
+    parts = [part for source in sources.values() for part in source]
+    kind: Kind | None = None
+    if values:
+        kind = "values"
+    elif wrist or all(part.from_poses for part in parts):
+        kind = "wrist"
+    windows = (window for part in parts for window in part.values)
+    tokenizer = MotionTokenizer.fit(windows, tolerance, rotation_tolerance, vocab_size, kind=kind)
     tokenizer.save_pretrained(out)
     _print([_measure(tokenizer, path, source) for path, source in sources.items()], as_json)
     typer.echo(f"Saved {tokenizer} in {out}", err=True)
@@ -89,7 +98,7 @@ def main() -> None:
 def _measure(tokenizer: MotionTokenizer, path: Path, source: list[Windows]) -> dict[str, Any]:
     is_wrist = tokenizer.budget is not None and tokenizer.budget.kind == "wrist"
     tokens, errors = 0, []
-    for values, _ in source:
+    for values, *_ in source:
         for first in range(0, len(values), WINDOWS_PER_CALL):
             batch = values[first : first + WINDOWS_PER_CALL]
             try:
@@ -105,8 +114,8 @@ def _measure(tokenizer: MotionTokenizer, path: Path, source: list[Windows]) -> d
                 errors.append([np.sqrt(np.square(decoded - batch).mean(axis=(1, 2)))])
     figures = {
         "file": str(path),
-        "windows": sum(len(values) for values, _ in source),
-        "tokens_per_second": tokens / sum(len(values) * seconds for values, seconds in source),
+        "windows": sum(len(part.values) for part in source),
+        "tokens_per_second": tokens / sum(len(part.values) * part.seconds for part in source),
     }
     units = ("mm", "degrees") if is_wrist else ("error",)
     for unit, each in zip(units, np.concatenate(errors, axis=1), strict=True):

@@ -12,9 +12,16 @@ _TIMES_CONJUGATE = np.array([_W, -_Z, _Y, _X, _Z, _W, -_X, _Y, -_Y, _X, _W, _Z, 
 
 
 def actor_frame(forward: ArrayLike, up: ArrayLike) -> np.ndarray:
-    """The [3, 3] world-to-actor rotation: +z is `up`, +x is `forward` without its vertical part.
+    """Build the frame in which a person's wrist motion is expressed: +z is up, and +x is where the head faces.
 
     A head that looks straight down or up has no heading; the most level world axis then stands in.
+
+    Args:
+        forward: [3], the head's viewing direction in the world, of any length. Its vertical part is dropped.
+        up: [3], the world's up.
+
+    Returns:
+        The [3, 3] world-to-actor rotation, for `wrist_deltas`.
     """
     ahead, z = _direction(forward, "forward"), _direction(up, "up")
     x = ahead - (ahead @ z) * z
@@ -27,10 +34,18 @@ def actor_frame(forward: ArrayLike, up: ArrayLike) -> np.ndarray:
 
 
 def wrist_deltas(poses: ArrayLike, frame: ArrayLike | None = None) -> np.ndarray:
-    """Poses [..., steps + 1, hands, 7] (x y z qx qy qz qw) to deltas [..., steps, 6 * hands].
+    """Turn wrist (end-effector) poses into per-step deltas: p[t+1] - p[t], and the rotation vector of R[t+1] R[t]^T.
 
-    Each hand has its translation, then the rotation vector of `R[t+1] @ R[t].T`. Both are in the poses'
-    own frame, or in `frame`, a world-to-frame rotation [3, 3] (or one per window, [..., 3, 3]).
+    Example:
+        >>> wrist_deltas(poses[:16]).shape  # one hand, one second at 15 Hz
+        (15, 6)
+
+    Args:
+        poses: [..., steps + 1, hands, 7], as x y z in metres and a unit quaternion qx qy qz qw.
+        frame: A world-to-frame rotation [3, 3], or one for each window. By default the poses' own frame.
+
+    Returns:
+        [..., steps, 6 * hands]: each hand's translation in metres, then its rotation in radians.
     """
     poses = np.asarray(poses, dtype=np.float64)
     if poses.ndim < 3 or poses.shape[-1] != 7 or poses.shape[-3] < 2:

@@ -21,6 +21,7 @@ class Windows(NamedTuple):
 
     values: np.ndarray
     seconds: float
+    from_poses: bool = False
 
 
 def read_windows(path: Path, fps: float | None, seconds: float) -> list[Windows]:
@@ -93,11 +94,11 @@ def _cut(
         offsets = np.array([0, len(array)])
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not _splits(offsets.tolist(), len(array)):
         raise InputError(f"offsets do not split {name}; give whole numbers that rise from 0 to {len(array)}")
-    steps = max(1, round(fps * seconds))
+    steps = max(1, round(min(fps * seconds, len(array) + 1)))
     for start, end in pairwise(offsets):
         if end - start >= steps + is_poses:
             episode = wrist_deltas(array[start:end]) if is_poses else array[start:end]
-            yield Windows(sliding_window_view(episode, steps, axis=0).mT, steps / fps)
+            yield Windows(sliding_window_view(episode, steps, axis=0).mT, steps / fps, is_poses)
 
 
 def _splits(offsets: list[int], frames: int) -> bool:

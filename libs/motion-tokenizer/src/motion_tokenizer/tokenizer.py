@@ -11,21 +11,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from motion_tokenizer import alphabet
 from motion_tokenizer.budget import DEFAULT_TOLERANCE, ErrorBudget, Kind
 from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape, flatten_ids
-from motion_tokenizer.codec import BudgetCodec
+from motion_tokenizer.coding import alphabet
+from motion_tokenizer.coding.codec import BudgetCodec
+from motion_tokenizer.coding.fast_codec import FastCodec
+from motion_tokenizer.coding.vocabulary import DEFAULT_VOCAB_SIZE
 from motion_tokenizer.errors import InputError
-from motion_tokenizer.fast_codec import FastCodec
-from motion_tokenizer.fitting import fit_codec
-from motion_tokenizer.vocabulary import DEFAULT_VOCAB_SIZE
+from motion_tokenizer.fitting.fit import fit_codec
 
 # Numbers per block: the working arrays stay in the CPU's cache, whatever the size of the batch.
 BLOCK = 1 << 15
 
 
 class MotionTokenizer:
-    """Windows [steps, channels] to token ids and back. Get one from `fit`, `default` or `from_pretrained`."""
+    """Turns windows [steps, channels] into token ids and back. Get one from `fit`, `default` or `from_pretrained`.
+
+    Example:
+        >>> tokenizer = MotionTokenizer.fit(windows, tolerance=0.003, kind="wrist")
+        >>> decoded = tokenizer.decode(tokenizer.encode(windows), steps=15, channels=6)
+    """
 
     def __init__(self, codec: BudgetCodec | FastCodec) -> None:
         self._codec = codec
@@ -40,12 +45,21 @@ class MotionTokenizer:
         *,
         kind: Kind | None = None,
     ) -> "MotionTokenizer":
-        """Fit a vocabulary on [steps, channels] windows of any mix of shapes. The result is deterministic.
+        """Fit a vocabulary that holds every window within an error budget. The result is deterministic.
 
-        With `kind="wrist"`, windows are `wrist_deltas`; `tolerance` (m) and `rotation_tolerance` (rad, by
-        default in proportion to `tolerance`) bound each window's RMS path error. With `kind="values"`,
-        `tolerance` (one, or one per channel) bounds the RMS error of the values themselves. Left out,
-        `kind` is "wrist" for windows of 6 or 12 channels with one tolerance, and otherwise "values".
+        Args:
+            windows: [steps, channels] arrays, of any mix of shapes.
+            tolerance: The most RMS error of one window. For wrist deltas it is the path error in metres. For
+                values it is in their own units: one number, or one for each channel.
+            rotation_tolerance: The same for a wrist's rotation, in radians; by default 2.25 times `tolerance`.
+            vocab_size: The number of token ids, from 83 to 16,384.
+            kind: "wrist" for `wrist_deltas`, or "values" for joints and any other chunk. Left out, 6 or 12
+                channels with one tolerance are coded as wrist deltas and held to `tolerance` as values too, and
+                anything else is values.
+
+        Raises:
+            InputError: If the windows or the settings are unusable, or `kind` is left out for 6 or 12 channels
+                that are too large to be wrist deltas.
         """
         return cls(fit_codec(windows, tolerance, rotation_tolerance, vocab_size, kind))
 
@@ -53,23 +67,30 @@ class MotionTokenizer:
     def from_pretrained(
         cls, name: str | os.PathLike[str], *, revision: str | None = None
     ) -> "MotionTokenizer":
-        """Open a folder or Hugging Face hub id, ours or FAST's. Only JSON is read; no code is run."""
-        from motion_tokenizer import storage
+        """Open a saved tokenizer, ours or FAST's. Only JSON is read, and no code is run.
 
-        return cls(storage.load(name, revision))
+        Args:
+            name: A folder or a Hugging Face hub id.
+            revision: A branch, tag or commit on the hub.
+        """
+        from motion_tokenizer.storage import files
+
+        return cls(files.load(name, revision))
 
     @classmethod
     def default(cls) -> "MotionTokenizer":
-        """The shipped vocabulary for wrist deltas, at `fit`'s defaults. The README lists its data."""
+        """Open the shipped vocabulary: 2,048 tokens for wrist deltas at 3 mm. The README lists its data."""
         return cls.from_pretrained(Path(__file__).parent / "default")
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        from motion_tokenizer import storage
+        """Write `motion_tokenizer.json` into `folder`, whole or not at all."""
+        from motion_tokenizer.storage import files
 
-        storage.save(self._codec, Path(folder).expanduser())
+        files.save(self._codec, Path(folder).expanduser())
 
     @property
     def vocab_size(self) -> int:
+        """The number of token ids."""
         return self._codec.vocab_size
 
     @property
@@ -86,7 +107,18 @@ class MotionTokenizer:
         return range(alphabet.FIRST_CARRY if self.budget else 0)
 
     def encode(self, batch: ArrayLike) -> list[list[int]]:
-        """[n, steps, channels] to n lists of ids. As in FAST, a lone [steps, channels] is a batch of one."""
+        """Turn windows into token ids, within the budget.
+
+        Args:
+            batch: [n, steps, channels], in the units that were fitted. As in FAST, a lone [steps, channels] is a
+                batch of one.
+
+        Returns:
+            n lists of ids, of varying length.
+
+        Raises:
+            InputError: If a window holds NaN, or is too large to hold within the budget.
+        """
         windows = as_numbers(batch, "the batch")
         if windows.ndim == 2:
             windows = windows[None]
@@ -117,7 +149,18 @@ class MotionTokenizer:
         time_horizon: int | None = None,
         action_dim: int | None = None,
     ) -> np.ndarray:
-        """n sequences to [n, steps, channels]. `time_horizon` and `action_dim` are FAST's names for those."""
+        """Turn sequences of ids back into windows.
+
+        Args:
+            ids: n sequences, each of which `is_valid`.
+            steps: The length of a window.
+            channels: Its width.
+            time_horizon: FAST's name for `steps`.
+            action_dim: FAST's name for `channels`.
+
+        Returns:
+            Float64 [n, steps, channels], in the units that were encoded.
+        """
         if steps is None:
             steps = self._codec.shape[0] if time_horizon is None else time_horizon
         if channels is None:
@@ -135,7 +178,7 @@ class MotionTokenizer:
         return windows
 
     def is_valid(self, ids: Sequence[int], *, steps: int, channels: int) -> bool:
-        """Whether `decode` accepts this one sequence."""
+        """Return whether `decode` accepts this one sequence as a [steps, channels] window."""
         size = math.prod(self._shape(steps, channels))
         try:
             return not self._codec.problem(flatten_ids([ids], self.vocab_size)[0], size)
@@ -143,7 +186,16 @@ class MotionTokenizer:
             return False
 
     def allowed_next(self, ids: Sequence[int], *, steps: int, channels: int) -> np.ndarray:
-        """A [vocab_size] mask of the tokens that may follow `ids`. A sampler may stop wherever `is_valid`."""
+        """Find the tokens that may follow a prefix, for constrained sampling. A sampler may stop wherever `is_valid`.
+
+        Args:
+            ids: The prefix, which may be empty.
+            steps: The length of the window being sampled.
+            channels: Its width.
+
+        Returns:
+            A bool [vocab_size] mask.
+        """
         size = math.prod(self._shape(steps, channels))
         try:
             prefix = flatten_ids([ids], self.vocab_size)[0]

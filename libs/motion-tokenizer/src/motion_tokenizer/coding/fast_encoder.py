@@ -11,8 +11,8 @@ from functools import cache
 import numpy as np
 from numpy import uint64
 
-from motion_tokenizer.jit import compiled
-from motion_tokenizer.vocabulary import Token, Trie
+from motion_tokenizer.coding.jit import compiled
+from motion_tokenizer.coding.vocabulary import Token, Trie
 
 # One token: the merge that makes it (rank 0 for a byte), and the longest other token that it begins with.
 ORIGIN = np.dtype([("rank", "u2"), ("left", "u2"), ("right", "u2"), ("shorter", "i2"), ("length", "i4")])

@@ -5,14 +5,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, model_validator
 
-from motion_tokenizer import alphabet
 from motion_tokenizer.budget import ErrorBudget
-from motion_tokenizer.codec import BudgetCodec
-from motion_tokenizer.fast_codec import FastCodec
-from motion_tokenizer.quantiser import Quantiser
-from motion_tokenizer.vocabulary import MAX_TOKEN_SYMBOLS, MAX_VOCAB_SIZE
+from motion_tokenizer.coding import alphabet
+from motion_tokenizer.coding.codec import BudgetCodec
+from motion_tokenizer.coding.fast_codec import FastCodec
+from motion_tokenizer.coding.quantiser import Quantiser
+from motion_tokenizer.coding.vocabulary import MAX_TOKEN_SYMBOLS, MAX_VOCAB_SIZE
 
-VERSION = 1
+# Version 2 adds the budget's `value_tolerance`. A tokenizer without one is still written as version 1.
+VERSION = 2
 # The published vocabulary is spelt in 159,000 characters, and FAST's `fit` caps a token at 10,000.
 MAX_FAST_CHARACTERS = 1 << 21
 FastToken = Annotated[str, Field(min_length=1, max_length=10_000)]
@@ -32,7 +33,7 @@ class Foreign(BaseModel):
 
 
 class BudgetFile(Strict):
-    version: Literal[1]
+    version: Literal[1, 2]
     budget: ErrorBudget
     step: float = Field(ge=0.01, le=2)
     centres: dict[int, tuple[FiniteFloat, ...]]
@@ -118,7 +119,11 @@ class FastFile(Strict):
 def describe(codec: BudgetCodec | FastCodec) -> dict[str, Any]:
     """The contents of our file for a codec."""
     if isinstance(codec, BudgetCodec):
-        return {"version": VERSION, **asdict(codec.quantiser), "tokens": list(map(list, codec.merged))}
+        stored = {"version": VERSION, **asdict(codec.quantiser), "tokens": list(map(list, codec.merged))}
+        if codec.quantiser.budget.value_tolerance is None:
+            stored["version"] = 1
+            del stored["budget"]["value_tolerance"]
+        return stored
     steps, channels = codec.shape
     config = FastProcessor(
         scale=codec.scale, min_token=codec.min_token, time_horizon=steps, action_dim=channels
@@ -127,4 +132,4 @@ def describe(codec: BudgetCodec | FastCodec) -> dict[str, Any]:
         "vocab": {token: index for index, token in enumerate(codec.tokens)},
         "merges": [(codec.tokens[left], codec.tokens[right]) for left, right, _ in codec.merges],
     }
-    return {"version": VERSION, "fast_processor": config.model_dump(), "fast_model": model}
+    return {"version": 1, "fast_processor": config.model_dump(), "fast_model": model}

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from motion_tokenizer.checks import Refused, flatten_ids
-from motion_tokenizer.codec import imported
-from motion_tokenizer.vocabulary import Spellings
+from motion_tokenizer.coding.codec import imported
+from motion_tokenizer.coding.vocabulary import Spellings
 
 if TYPE_CHECKING:
-    from motion_tokenizer.fast_encoder import Encoder
+    from motion_tokenizer.coding.fast_encoder import Encoder
 
 # Byte-level BPE files write the printable Latin-1 bytes as themselves and the others from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -51,7 +51,7 @@ class FastCodec:
 
     @cached_property
     def _encoder(self) -> "Encoder":
-        from motion_tokenizer.fast_encoder import Encoder
+        from motion_tokenizer.coding.fast_encoder import Encoder
 
         return Encoder(self._written, self.merges)
 
@@ -74,7 +74,7 @@ class FastCodec:
         return ids[: bounds[-1]], bounds
 
     def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-        rows, expand = out.reshape(len(out), -1), imported("motion_tokenizer.expand").expand_utf8
+        rows, expand = out.reshape(len(out), -1), imported("motion_tokenizer.coding.expand").expand_utf8
         text = np.empty(4 * rows.shape[1] + 1, np.uint8)
         failed = expand(ids, bounds, *self._spellings, self.min_token, self.scale, text, rows)
         if failed >= 0:

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy import uint64
 
-from motion_tokenizer.alphabet import AMOUNTS, FINENESS, FINER_PER_LANE, FIRST_CARRY, FIRST_FINER
-from motion_tokenizer.jit import compiled
+from motion_tokenizer.coding.alphabet import AMOUNTS, FINENESS, FINER_PER_LANE, FIRST_CARRY, FIRST_FINER
+from motion_tokenizer.coding.jit import compiled
 
 # UTF-8, by the number of continuation bytes: the first lead byte, and the first code point.
 LEADS = np.array([0, 0xC0, 0xE0, 0xF0])

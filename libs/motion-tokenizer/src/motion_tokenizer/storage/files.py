@@ -11,10 +11,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from motion_tokenizer.codec import BudgetCodec
+from motion_tokenizer.coding.codec import BudgetCodec
+from motion_tokenizer.coding.fast_codec import FastCodec
 from motion_tokenizer.errors import InputError
-from motion_tokenizer.fast_codec import FastCodec
-from motion_tokenizer.schemas import VERSION, BudgetFile, FastFile, FastProcessor, FastTokenizer, describe
+from motion_tokenizer.storage.schemas import (
+    VERSION,
+    BudgetFile,
+    FastFile,
+    FastProcessor,
+    FastTokenizer,
+    describe,
+)
 
 FILE = "motion_tokenizer.json"
 FAST_PROCESSOR = "processor_config.json"
@@ -43,7 +50,7 @@ def load(name: str | os.PathLike[str], revision: str | None) -> BudgetCodec | Fa
         with _contents(folder / FILE) as stored:
             if isinstance(version := stored.get("version"), int) and version > VERSION:
                 raise _NewerVersion(
-                    f"{folder / FILE} has format version {version} and this release reads {VERSION}; "
+                    f"{folder / FILE} has format version {version} and this release reads up to {VERSION}; "
                     "upgrade thinkworld-motion-tokenizer"
                 )
             return (FastFile if "fast_model" in stored else BudgetFile).model_validate(stored).codec()

@@ -9,7 +9,7 @@ negative ones.
 import numpy as np
 from numpy import uint64
 
-from motion_tokenizer.alphabet import (
+from motion_tokenizer.coding.alphabet import (
     AMOUNTS,
     CARRY_UNITS,
     FINENESS,
@@ -21,9 +21,9 @@ from motion_tokenizer.alphabet import (
     MAX_DIGIT,
     MAX_VALUE,
 )
-from motion_tokenizer.jit import compiled
-from motion_tokenizer.quantiser import Layout
-from motion_tokenizer.vocabulary import Spellings, Trie
+from motion_tokenizer.coding.jit import compiled
+from motion_tokenizer.coding.quantiser import Layout
+from motion_tokenizer.coding.vocabulary import Spellings, Trie
 
 # The step shrinks until plain rounding takes at most this share of each budget; the search spends the rest.
 MAX_ROUNDING_SHARE = 0.85

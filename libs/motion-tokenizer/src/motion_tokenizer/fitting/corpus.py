@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from motion_tokenizer.alphabet import FINENESS, MAX_VALUE
 from motion_tokenizer.checks import Refused, as_numbers, check_finite, check_shape
+from motion_tokenizer.coding.alphabet import FINENESS, MAX_VALUE
+from motion_tokenizer.coding.quantiser import Quantiser
 from motion_tokenizer.errors import InputError
-from motion_tokenizer.quantiser import Quantiser
 
 # The most numbers in the sample, and again in the corpus: this bounds a fit's time and memory.
 MAX_NUMBERS = 1 << 24

@@ -11,11 +11,11 @@ from itertools import count, islice, product
 
 import numpy as np
 
-from motion_tokenizer import alphabet
-from motion_tokenizer.codec import BudgetCodec
-from motion_tokenizer.corpus import Rows
-from motion_tokenizer.quantiser import Quantiser
-from motion_tokenizer.vocabulary import MAX_TOKEN_SYMBOLS, Token
+from motion_tokenizer.coding import alphabet
+from motion_tokenizer.coding.codec import BudgetCodec
+from motion_tokenizer.coding.quantiser import Quantiser
+from motion_tokenizer.coding.vocabulary import MAX_TOKEN_SYMBOLS, Token
+from motion_tokenizer.fitting.corpus import Rows
 
 # The share of the vocabulary that each round may fill: it grows, then settles.
 SCHEDULE = (*np.geomspace(0.03, 1, 10), 1, 1, 1, 1, 1)

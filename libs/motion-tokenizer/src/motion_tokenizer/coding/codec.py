@@ -9,10 +9,10 @@ from importlib import import_module
 
 import numpy as np
 
-from motion_tokenizer import alphabet
 from motion_tokenizer.checks import Refused
-from motion_tokenizer.quantiser import Quantiser
-from motion_tokenizer.vocabulary import Spellings, Token, Trie
+from motion_tokenizer.coding import alphabet
+from motion_tokenizer.coding.quantiser import MARGIN, Quantiser
+from motion_tokenizer.coding.vocabulary import Spellings, Token, Trie
 
 # numba and scipy load only when something is first coded. An import statement would cost a microsecond a call.
 imported = cache(import_module)
@@ -44,11 +44,34 @@ class BudgetCodec:
         self.quantiser.budget.check_channels(channels)
 
     def encode(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.encode_rows(self.quantiser.analyse(windows), windows.shape[2])
+        rows = self.quantiser.analyse(windows)
+        ids, bounds = self.encode_rows(rows, windows.shape[2])
+        if (limit := self.quantiser.budget.value_tolerance) is None:
+            return ids, bounds
+        # A delta's error is at most twice its path's, so a strictness of about 4 holds any window.
+        units = self.quantiser.budget.units(windows.shape[2])
+        enough = 4 * float(np.mean(np.square(units / limit)))
+        for strictness in (enough**0.5, enough):
+            decoded = np.empty(windows.shape)
+            self.decode(ids, bounds, decoded)
+            over = np.square(decoded - windows).mean(axis=(1, 2)) > MARGIN * limit**2
+            if not over.any():
+                break
+            try:
+                finer = self.encode_rows(rows[over], windows.shape[2], strictness)
+            except Refused as refusal:
+                raise Refused(int(np.flatnonzero(over)[refusal.index]), refusal.reason) from None
+            ids, bounds = _replace_sequences((ids, bounds), over, finer)
+        return ids, bounds
 
-    def encode_rows(self, rows: np.ndarray, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    def encode_rows(
+        self, rows: np.ndarray, channels: int, strictness: float = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Encode coefficients with a squared error of at most the budget's over `strictness`."""
         layout = self.quantiser.layout(rows.shape[1] // channels, channels)
-        ids, bounds, failed = imported("motion_tokenizer.search").encode(
+        if strictness != 1:
+            layout = layout._replace(shares=strictness * layout.shares)
+        ids, bounds, failed = imported("motion_tokenizer.coding.search").encode(
             rows, layout, self._trie, self._spellings
         )
         if failed >= 0:
@@ -60,7 +83,7 @@ class BudgetCodec:
     def decode(self, ids: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
         layout = self.quantiser.layout(*out.shape[1:])
         rows = np.zeros((len(out), len(layout.lanes)))
-        failed = imported("motion_tokenizer.expand").expand(
+        failed = imported("motion_tokenizer.coding.expand").expand(
             ids, bounds, *self._spellings, layout.step_sizes, layout.lanes, rows
         )
         if failed >= 0:
@@ -76,3 +99,15 @@ class BudgetCodec:
 
     def allowed_next(self, ids: np.ndarray, size: int) -> np.ndarray:
         return self._reach <= size - self._advance[ids].sum()
+
+
+def _replace_sequences(
+    old: tuple[np.ndarray, np.ndarray], which: np.ndarray, new: tuple[np.ndarray, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Put the `new` sequences in the place of the `old` ones where the mask `which` is true."""
+    (old_ids, old_bounds), (new_ids, new_bounds) = old, new
+    starts, lengths = old_bounds[:-1].copy(), np.diff(old_bounds)
+    starts[which], lengths[which] = len(old_ids) + new_bounds[:-1], np.diff(new_bounds)
+    bounds = np.concatenate([[0], lengths.cumsum()])
+    sources = np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths)
+    return np.concatenate([old_ids, new_ids])[sources], bounds

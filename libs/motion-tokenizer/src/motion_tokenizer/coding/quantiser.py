@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from motion_tokenizer.basis import transforms
 from motion_tokenizer.budget import ErrorBudget
+from motion_tokenizer.coding.basis import transforms
+
+# Aim just under a squared budget, so that it still holds when a caller measures in float32.
+MARGIN = 0.999
 
 
 class Layout(NamedTuple):
@@ -38,8 +41,7 @@ class Quantiser:
             step_sizes=np.tile(self.budget.units(channels) * self.step, steps),
             lanes=np.tile(groups * (self.budget.kind == "wrist"), steps).astype(np.uint8),
             groups=groups,
-            # Aim just under the budget, so that it still holds when a caller measures in float32.
-            shares=self.step**2 / (0.999 * np.bincount(groups)),
+            shares=self.step**2 / (MARGIN * np.bincount(groups)),
         )
 
     def analyse(self, windows: np.ndarray) -> np.ndarray:

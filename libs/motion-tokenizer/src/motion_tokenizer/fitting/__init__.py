@@ -1,0 +1,1 @@
+"""Choosing a budget for some windows, and learning a vocabulary on them."""

@@ -1,0 +1,1 @@
+"""The stored formats. Imported only to load or save, because pydantic is slow to import."""
