@@ -50,14 +50,16 @@ def make_model():
         state=Scale(low=(-1, 0, 0), high=(1, 10, 1)), actions=Scale(low=(100, 0), high=(200, 1))
     )
 
-    def make(prompt=None, **changes):
+    def make(prompt=None, embodiment=ARM, statistics=scales, **changes):
         torch.manual_seed(0)
         config = ModelConfig.model_validate(SMALL | changes | {"prompt": SMALL["prompt"] | (prompt or {})})
-        model = build_model(config, motions, {"arm": ARM}, {"arm": scales}, ["open the drawer"])
+        model = build_model(
+            config, motions, {embodiment.name: embodiment}, {embodiment.name: statistics}, ["open the drawer"]
+        )
         with torch.no_grad():
             for weight in model.expert.parameters():
                 weight.normal_(std=0.1)
-        model.manifest = model.manifest.model_copy(update={"acts_for": ("arm",)})
+        model.manifest = model.manifest.model_copy(update={"acts_for": (embodiment.name,)})
         return model.eval()
 
     return make
@@ -73,18 +75,18 @@ def make_sample():
     def make(seed=0, history=3, size=(48, 64), **changes):
         rng = np.random.default_rng(seed)
 
-        def picture():
+        def image():
             return rng.integers(0, 256, (*size, 3), dtype=np.uint8)
 
         observation = Observation(
-            images={"front": picture(), "wrist": picture()},
+            images={"front": image(), "wrist": image()},
             instruction="Open the drawer.",
             state=rng.uniform(0, 1, 3).astype(np.float32),
-            history=tuple(picture() for _ in range(history)),
+            history=tuple(image() for _ in range(history)),
         )
         path = np.cumsum(rng.normal(0, 0.02, (5, 1, 3)), axis=0)
         poses = np.concatenate([path, np.broadcast_to([0, 0, 0, 1.0], (5, 1, 4))], axis=-1)
         actions = rng.uniform((100, 0), (200, 1), (4, 2)).astype(np.float32)
-        return replace(Sample(observation, ARM, picture(), WristPath(poses), actions), **changes)
+        return replace(Sample(observation, ARM, image(), WristPath(poses), actions), **changes)
 
     return make

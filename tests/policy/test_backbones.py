@@ -101,7 +101,7 @@ def test_smolvlm_forward_equals_stock():
     frames = list(np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), dtype=np.uint8))
     media = [*chat.video(frames[:2], (32, 32), 2.0), *chat.image(frames[2], (32, 32))]
     prompt, turn = lay_out(chat.user_turn([*media, "look"]), vocabulary), [5, 6, 7]
-    pixels = [picture.pixels() for picture in prompt.pictures]
+    pixels = [image.pixels() for image in prompt.images]
 
     ids = torch.tensor([[*prompt.ids, *turn]])
     expected = stock(input_ids=ids, pixel_values=torch.cat(pixels)[None] / 127.5 - 1).logits[0, -3:]
@@ -162,7 +162,7 @@ def test_prompt_equals_the_real_processors(samples, tmp_path, make_model, make_s
         expected["input_ids"], expected["mm_token_type_ids"], **grids
     )
     assert prompt.positions.tolist() == positions[:, 0].tolist()
-    patches = [flat_patches(picture.pixels(), 16) for picture in prompt.pictures]
+    patches = [flat_patches(image.pixels(), 16) for image in prompt.images]
     torch.testing.assert_close(torch.cat(patches[:3]), expected["pixel_values_videos"], atol=1e-6, rtol=0)
     torch.testing.assert_close(torch.cat(patches[3:]), expected["pixel_values"], atol=1e-6, rtol=0)
 

@@ -1,5 +1,7 @@
+import json
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,14 @@ def test_a_policy_needs_no_future_head(model, saved, tmp_path, make_sample):
     observation = make_sample().observation
     actions = Policy.from_pretrained(tmp_path).infer(observation)
     np.testing.assert_allclose(actions, Policy(model).infer(observation), rtol=0.02, atol=0.02)
+
+
+def test_saving_imports_no_deepspeed_and_prints_nothing(model, tmp_path, monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "deepspeed", None)  # Importing it would raise.
+    monkeypatch.setattr("accelerate.utils.other.is_deepspeed_available", lambda: True)
+    save_model(model, tmp_path / "checkpoint")
+    assert capfd.readouterr() == ("", "")
+    assert json.loads((tmp_path / "checkpoint/config.json").read_text()) == {"type": "thinkworld"}
 
 
 def test_saving_never_overwrites(model, saved):
@@ -71,7 +81,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_each_damaged_file_gets_one_line_that_names_it(saved, tmp_path, damage):
-    names = [name for name in own_files(saved) if "generation_config" not in name]  # Nothing reads that one.
+    names = [name for name in own_files(saved) if name != "config.json"]  # Only LeRobot reads that one.
     assert len(names) == 9
     for number, name in enumerate(names):
         copy = shutil.copytree(saved, tmp_path / str(number))
@@ -104,7 +114,7 @@ def test_a_part_of_another_model_is_refused(other, copy, part):
     ("name", "old", "new", "message"),
     [
         ("thinkworld.json", '"version": 2', '"version": 3', r"version 3.*upgrade ThinkWorld\.$"),
-        ("expert/config.json", '"version": 1', '"version": 2', r"version 2.*upgrade [\w-]+$"),
+        ("expert/config.json", '"version": ', '"version": 9', r"version 9.*upgrade [\w-]+$"),
         ("thinkworld.json", '"grip"\n', '"grip", "more"\n', "channels and the statistics of arm"),
         ("thinkworld.json", '"max_tokens"', '"max_token"', "max_token"),
         (

@@ -95,10 +95,10 @@ def stock(model, example, cod):
     said = [] if cod is None else [words.think, *(words.motions[i] for i in cod), words.end_think]
     ids = torch.tensor([[*example.prompt.ids, *said, *[words.think] * len(queries)]])
     if isinstance(model.backbone, SmolVLM):
-        pictures = {"pixel_values": torch.cat(example.pixels)[None] / 127.5 - 1}
+        images = {"pixel_values": torch.cat(example.pixels)[None] / 127.5 - 1}
     else:
         pair, *stills = example.pixels
-        pictures = {
+        images = {
             "mm_token_type_ids": (ids == vlm.config.image_token_id) + 2 * (ids == vlm.config.video_token_id),
             "pixel_values": torch.cat([qwen_patches(still) for still in stills]),
             "image_grid_thw": torch.tensor([[1, s.shape[2] // 8, s.shape[3] // 8] for s in stills]),
@@ -109,7 +109,7 @@ def stock(model, example, cod):
     with vlm.get_input_embeddings().register_forward_hook(
         lambda _, __, rows: torch.cat([rows[:, : -len(queries)], queries[None]], dim=1)
     ):
-        return vlm.model(input_ids=ids, output_attentions=True, **pictures)
+        return vlm.model(input_ids=ids, output_attentions=True, **images)
 
 
 def cosine(a, b):
@@ -153,7 +153,7 @@ def test_cosines_states_and_attention_equal_stock_transformers(make_model, make_
             np.testing.assert_allclose(maps.future[name].ravel(), weights[-3:, span].mean(0), atol=1e-6)
 
 
-def test_an_attention_map_has_its_pictures_shape(thinker, make_sample):
+def test_an_attention_map_has_its_images_shape(thinker, make_sample):
     (maps,) = probes.attention_maps(thinker, [make_sample(size=(16, 64), history=0)])
     assert {name: heat.shape for name, heat in maps.future.items()} == {"front": (1, 4), "wrist": (1, 4)}
 
@@ -162,7 +162,7 @@ def test_generated_is_what_rl_would_sample_and_imagine(thinker, make_sample, tar
     sample = make_sample()
     example = thinker.processor.example(sample, 0)
     uniforms = torch.from_numpy(np.random.default_rng([3, 1]).random((1, 1, 256), dtype=np.float32))
-    thoughts = think(thinker, thinker.read(collate([example], 32).prompts), [example.window], uniforms)
+    thoughts = think(thinker, thinker.prefill(collate([example], 32).prompts), [example.window], uniforms)
     assert list(probes.write_cods(thinker, [sample], seed=3)[0].generated) == thoughts.cods[0][0]
     expected = cosine(thoughts.imagined[0, 0], target([example.future.pixels])[0]).mean()
     assert probes.similarities(thinker, [sample], seed=3).all["generated"] == pytest.approx(
@@ -222,8 +222,8 @@ def test_shuffling_changes_every_cod_that_it_can(tokens):
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 2)), max_size=7))
-def test_a_donor_has_the_same_body_and_another_episode_if_there_is_one(rows):
-    written = [probes.Cods(embodiment=body, generated=(i,)) for i, (body, _) in enumerate(rows)]
+def test_a_donor_has_the_same_embodiment_and_another_episode_if_there_is_one(rows):
+    written = [probes.Cods(embodiment=embodiment, generated=(i,)) for i, (embodiment, _) in enumerate(rows)]
     for i, cods in enumerate(_with_donors(written, [row[1] for row in rows], np.random.default_rng(0))):
         kin = [j for j, row in enumerate(rows) if j != i and row[0] == rows[i][0]]
         far = [j for j in kin if rows[j] != rows[i]]
@@ -233,8 +233,8 @@ def test_a_donor_has_the_same_body_and_another_episode_if_there_is_one(rows):
 
 def moving(sample, *ways):
     """One hand for each way, which it goes at an even pace."""
-    places = np.linspace(0, 1, 5)[:, None, None] * np.array(ways) + 7
-    poses = np.concatenate([places, np.broadcast_to([0, 0, 0, 1.0], (5, len(ways), 4))], axis=-1)
+    positions = np.linspace(0, 1, 5)[:, None, None] * np.array(ways) + 7
+    poses = np.concatenate([positions, np.broadcast_to([0, 0, 0, 1.0], (5, len(ways), 4))], axis=-1)
     return replace(
         sample, wrists=WristPath(poses), embodiment=sample.embodiment.model_copy(update={"hands": len(ways)})
     )
@@ -269,9 +269,10 @@ def test_paths_survive_malformed_and_huge_cods(thinker, make_sample):
     np.testing.assert_allclose(paths.decoded[0], paths.true[0], atol=0.006)
     np.testing.assert_allclose(paths.no_motion, [0.02 * 7.5**0.5] * 3 + [np.nan])
     assert paths.error[0] <= 0.003
-    assert paths.error[2] == pytest.approx(100 * (3 * 7.5) ** 0.5, rel=1e-3)
+    assert paths.error[2] == 1, "474 m counts as 1"
     assert (paths.decoded[1], paths.true[3]) == (None, None)
-    assert np.isnan(paths.error[[1, 3]]).all()
+    assert paths.error[1] == paths.no_motion[1], "a malformed CoD moves nothing"
+    assert np.isnan(paths.error[3])
 
 
 def test_a_cod_that_never_closes_is_malformed(thinker, make_sample):

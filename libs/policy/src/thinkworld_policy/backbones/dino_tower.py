@@ -103,8 +103,13 @@ class DinoTower(nn.Module):
         Returns:
             FP16 `[N, tokens, merge ** 2 * width]`, or if `pooled` `[N, history_grid ** 2, width]`, row by row.
         """
+        # Under a caller's autocast, cached and fresh features would differ.
+        with torch.autocast(frames.device.type, enabled=False):
+            return torch.stack([coarse if pooled else tokens for tokens, coarse in self._entries(frames)])
+
+    def _entries(self, frames: Tensor) -> list[tuple[Tensor, Tensor]]:
         kind = frames.shape[1:], frames.device, self.model.dtype, self.equal_batches
-        contents = frames.permute(0, 2, 3, 1).contiguous().cpu().numpy()
+        contents = frames.contiguous().cpu().numpy()
         keys = [(hashlib.sha256(content).digest(), kind) for content in contents]
         found = {key: entry for key in keys if (entry := self._cache.pop(key, None)) is not None}
         if missing := {key: index for index, key in enumerate(keys) if key not in found}:
@@ -115,7 +120,7 @@ class DinoTower(nn.Module):
         capacity = self.cache_mb * 2**20 // sum(part.nbytes for part in found[keys[0]])
         while len(self._cache) > capacity:
             self._cache.popitem(last=False)
-        return torch.stack([found[key][pooled] for key in keys])
+        return [found[key] for key in keys]
 
     def _encode(self, frames: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each frame's tokens and its pooled grid, rounded to FP16, which halves the cache."""
@@ -135,10 +140,8 @@ class DinoTower(nn.Module):
     def _patches(self, frames: Tensor) -> Tensor:
         """Normalised FP32 features `[N, side, side, width]`."""
         side = self.config.image_size
-        # Under a caller's autocast, cached and fresh features would differ.
-        with torch.autocast(frames.device.type, enabled=False):
-            pixels = F.interpolate(frames.contiguous() / 255, (side, side), mode="bilinear", antialias=True)
-            mean, std = pixels.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
-            tokens = self.model(pixel_values=((pixels - mean) / std).to(self.model.dtype)).last_hidden_state
-            patches = tokens[:, -(self.side**2) :].float()  # The class token and any registers come first.
-            return F.layer_norm(patches, (self.width,)).unflatten(1, (self.side, self.side))
+        pixels = F.interpolate(frames.contiguous() / 255, (side, side), mode="bilinear", antialias=True)
+        mean, std = pixels.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
+        tokens = self.model(pixel_values=((pixels - mean) / std).to(self.model.dtype)).last_hidden_state
+        patches = tokens[:, -(self.side**2) :].float()  # The class token and any registers come first.
+        return F.layer_norm(patches, (self.width,)).unflatten(1, (self.side, self.side))

@@ -163,7 +163,7 @@ class ThinkWorld(nn.Module):
             noise, time = self.expert.draw(batch.seeds, batch.actions.shape[1])
             mean = self.expert.loss(
                 cache.keys, cache.values, batch.actions, batch.action_mask, batch.prompts.mask,
-                noise=noise, time=time,
+                noise=noise, time=time, layout=batch.layout,
             )  # fmt: skip
             losses["flow_loss"] = counts.action_entries / totals.action_entries * mean
         return losses
@@ -184,9 +184,24 @@ class ThinkWorld(nn.Module):
         return self.expert.sample(cache.keys, cache.values, noise, mask, prompts.mask)
 
     def fit_chunks(self, embodiments: Iterable[Embodiment]) -> None:
-        """Lets a loaded expert take these embodiments' chunks where they are longer, which needs no new weights."""
-        steps = max([self.expert.config.max_steps, *(embodiment.steps for embodiment in embodiments)])
-        self.expert.config = self.expert.config.model_copy(update={"max_steps": steps})
+        """Lets a loaded expert take these embodiments' chunks, where that loses nothing that it has learnt.
+
+        Longer chunks need no new weights. For more channels, an expert that was never trained is made anew.
+        """
+        robots, config, output = list(embodiments), self.expert.config, self.expert.output.weight
+        steps = max([config.max_steps, *(robot.steps for robot in robots)])
+        channels = max([config.action_width, *(len(robot.action_names) for robot in robots)])
+        self.expert.config = config = config.model_copy(update={"max_steps": steps})
+        # A new expert's output layer is zero. Without weights to look at, the manifest has to do.
+        untrained = not self.manifest.acts_for and (output.is_meta or not output.any())
+        if channels > config.action_width and untrained:
+            with torch.random.fork_rng(devices=[]), torch.device("meta" if output.is_meta else "cpu"):
+                torch.default_generator.manual_seed(
+                    0
+                )  # The same weights on every rank, and in a resumed run.
+                self.expert = ActionExpert(config.model_copy(update={"action_width": channels})).to(
+                    output.device
+                )
 
     def check_fits(self, embodiment: Embodiment) -> None:
         """Raises `InputError` if the embodiment's chunks are longer or wider than the expert takes."""

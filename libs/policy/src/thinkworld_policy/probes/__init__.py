@@ -7,7 +7,7 @@ time, so a sequence that decodes them on demand keeps memory flat.
 from thinkworld_policy.probes.attention import AttentionMaps, attention_maps
 from thinkworld_policy.probes.cods import Cods, write_cods
 from thinkworld_policy.probes.imagining import CONDITIONS
-from thinkworld_policy.probes.paths import DecodedPaths, decoded_paths
+from thinkworld_policy.probes.paths import DecodedPaths, decode_cods, decoded_paths, path_error
 from thinkworld_policy.probes.pca import FeatureColors, feature_colors
 from thinkworld_policy.probes.rollout import ImaginingPolicy, RolloutImagination
 from thinkworld_policy.probes.similarity import Similarities, similarities
@@ -25,8 +25,10 @@ __all__ = [
     "Similarities",
     "ThoughtStates",
     "attention_maps",
+    "decode_cods",
     "decoded_paths",
     "feature_colors",
+    "path_error",
     "similarities",
     "thought_states",
     "write_cods",

@@ -10,8 +10,8 @@ from future_imagination import DinoTarget, feature_metrics
 from thinkworld_episodes import InputError, Sample
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, Tokens
-from thinkworld_policy.probes.reading import read_chunks, turn_of
-from thinkworld_policy.processing.batch import Frame, collate_turns, to_device
+from thinkworld_policy.probes.prefilling import imagining_turns, prefill_batches
+from thinkworld_policy.processing.batch import Frame
 
 CONDITIONS = ("generated", "true", "shuffled", "empty", "donor", "absent", "copy")
 """`empty` is `<think></think>`, `absent` has no tags either, and `copy` is the current frame's features."""
@@ -28,7 +28,7 @@ class Imagined(NamedTuple):
     """For those of `CONDITIONS` that the sample has."""
 
     def cosines(self, condition: str) -> tuple[float, float]:
-        """On all patches, and on the quarter that changed most."""
+        """The mean cosine with the observed features on all patches, and on the quarter that changed most."""
         whole, moving = feature_metrics(
             self.maps[condition][None], self.observed[None], self.maps["copy"][None]
         )
@@ -36,25 +36,25 @@ class Imagined(NamedTuple):
 
 
 def conditions_of(cods: Cods) -> dict[str, Tokens | None]:
-    """What stands between the tags under each condition that the sample has. None stands for no tags."""
-    said = {name: getattr(cods, name) for name in ("generated", "true", "shuffled", "donor")}
-    return {name: cod for name, cod in said.items() if cod is not None} | {"empty": (), "absent": None}
+    """The CoD under each condition that the sample has. None is no CoD and no tags."""
+    present = {name: getattr(cods, name) for name in ("generated", "true", "shuffled", "donor")}
+    return {name: cod for name, cod in present.items() if cod is not None} | {"empty": (), "absent": None}
 
 
 @torch.no_grad()
 def imagine(
     model: ThinkWorld, samples: Sequence[Sample], cods: Sequence[Cods], target: Target, batch: int
 ) -> Iterator[Imagined]:
-    """All the conditions of a sample share one pass over its prompt."""
+    """Imagines each sample's future under each of its conditions, which share one pass over its prompt."""
     _ = model.future_head  # Refuses a model without one before any work is done.
     encode = _encoder(model, target)
-    for chunk in read_chunks(model, samples, batch, {"future", "current"}):
-        observed = encode([example.future for example in chunk.examples if example.future]).cpu()
-        maps = {"copy": encode([example.current for example in chunk.examples if example.current]).cpu()}
-        conditions = [conditions_of(cods[place]) for place in chunk.places]
+    for prefilled in prefill_batches(model, samples, batch, {"future", "current"}):
+        observed = encode([example.future for example in prefilled.examples if example.future]).cpu()
+        maps = {"copy": encode([example.current for example in prefilled.examples if example.current]).cpu()}
+        conditions = [conditions_of(cods[index]) for index in prefilled.indices]
         for name in set().union(*conditions):
-            turns = collate_turns([turn_of(model, own.get(name)) for own in conditions])
-            imagined = model.forward_suffix(chunk.context, to_device(turns, model.device)).imagined
+            turns = imagining_turns(model, [own.get(name) for own in conditions])
+            imagined = model.forward_suffix(prefilled.cache, turns).imagined
             assert imagined is not None
             if not imagined.isfinite().all():
                 raise InputError("The model imagined NaN or infinity: its checkpoint is damaged or diverged.")

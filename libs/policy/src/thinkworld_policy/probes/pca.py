@@ -8,11 +8,11 @@ from thinkworld_episodes import Image, Sample
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for
 from thinkworld_policy.probes.imagining import Target, imagine
-from thinkworld_policy.probes.reading import BATCH
+from thinkworld_policy.probes.prefilling import BATCH
 
 
 class FeatureColors(NamedTuple):
-    """One sample's maps, a pixel a patch. They share one projection, so equal colours are equal features."""
+    """One sample's maps, one pixel per patch. They share a projection, so equal colours are equal features."""
 
     observed: Image
     imagined: dict[str, Image]
@@ -28,7 +28,15 @@ def feature_colors(
     seed: int = 0,
     batch: int = BATCH,
 ) -> list[FeatureColors]:
-    """Every sample needs a future frame."""
+    """Colours each sample's observed and imagined features by their first three principal components.
+
+    Args:
+        model: With its future head.
+        samples: Each needs a future frame.
+        cods: `write_cods` of these samples. By default they are sampled with `seed`.
+        target: The model's `DinoTarget`, or a `CachedTarget`. By default it is loaded anew.
+        batch: How many samples run at once.
+    """
     results = []
     for imagined in imagine(model, samples, cods_for(model, samples, cods, seed, batch), target, batch):
         observed, *maps = (

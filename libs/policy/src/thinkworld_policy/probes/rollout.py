@@ -17,7 +17,7 @@ from thinkworld_policy.inference.runtime import Policy
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import write_cods
 from thinkworld_policy.probes.imagining import Target, imagine
-from thinkworld_policy.probes.reading import BATCH
+from thinkworld_policy.probes.prefilling import BATCH
 
 _MOMENTS = 8
 _LATE_SECONDS = 0.05
@@ -74,18 +74,20 @@ class ImaginingPolicy:
         return actions
 
     def samples(self, episode: int = -1) -> list[Sample]:
-        """The calls that another followed one horizon later, to within a frame or 50 ms, as plain samples."""
+        """Makes a sample of each call that another followed one horizon later, to within a frame or 50 ms."""
         if not -len(self.episodes) <= episode < len(self.episodes):
             raise InputError(
                 f"{len(self.episodes)} episodes are kept, so no episode {episode}: run one first."
             )
-        body, calls, samples = self.embodiment, self.episodes[episode], []
+        embodiment, calls, samples = self.embodiment, self.episodes[episode], []
         times = np.array([call.time for call in calls], dtype=np.float64)
-        for place, call in enumerate(calls[:-1]):
-            off = np.abs(times[place + 1 :] - times[place] - body.horizon)
-            if off.min() <= max(_LATE_SECONDS, 1 / body.fps) + 1e-6:
+        for index, call in enumerate(calls[:-1]):
+            off = np.abs(times[index + 1 :] - times[index] - embodiment.horizon)
+            if off.min() <= max(_LATE_SECONDS, 1 / embodiment.fps) + 1e-6:
                 samples.append(
-                    Sample(call, body, calls[place + 1 + int(off.argmin())].images[body.cameras[0]])
+                    Sample(
+                        call, embodiment, calls[index + 1 + int(off.argmin())].images[embodiment.cameras[0]]
+                    )
                 )
         return samples
 
@@ -98,7 +100,15 @@ class ImaginingPolicy:
         seed: int = 0,
         batch: int = BATCH,
     ) -> RolloutImagination:
-        """At up to `moments` of the episode's `samples`, evenly spread."""
+        """Imagines the future at some moments of a kept episode, and compares it with what happened.
+
+        Args:
+            episode: Its index among those kept.
+            moments: The most of its `samples` to use, evenly spread.
+            target: The model's `DinoTarget`, or a `CachedTarget`. By default it is loaded anew.
+            seed: For sampling the CoDs.
+            batch: How many samples run at once.
+        """
         if moments < 1:
             raise InputError(f"moments is {moments}: give 1 or more.")
         if not (samples := self.samples(episode)):

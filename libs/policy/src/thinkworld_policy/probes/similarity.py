@@ -10,11 +10,11 @@ from thinkworld_episodes import Sample
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for
 from thinkworld_policy.probes.imagining import CONDITIONS, Target, conditions_of, imagine
-from thinkworld_policy.probes.reading import BATCH
+from thinkworld_policy.probes.prefilling import BATCH
 
 
 class Similarities(NamedTuple):
-    """For each of `CONDITIONS`, one value a sample. It is NaN where the sample lacks that condition.
+    """For each of `CONDITIONS`, one value for each sample. It is NaN where the sample lacks that condition.
 
     Compare two conditions by their differences, which are NaN wherever either is.
     """
@@ -36,13 +36,23 @@ def similarities(
     seed: int = 0,
     batch: int = BATCH,
 ) -> Similarities:
-    """Every sample needs a future frame. A malformed CoD is closed where it broke off, and is scored too."""
+    """Compares imagined with observed features under each of `CONDITIONS`.
+
+    A malformed CoD is closed where it broke off, and is scored too.
+
+    Args:
+        model: With its future head.
+        samples: Each needs a future frame.
+        cods: `write_cods` of these samples. By default they are sampled with `seed`.
+        target: The model's `DinoTarget`, or a `CachedTarget`. By default it is loaded anew.
+        batch: How many samples run at once.
+    """
     cods = cods_for(model, samples, cods, seed, batch)
     whole, moving = ({name: np.full(len(samples), np.nan) for name in CONDITIONS} for _ in range(2))
     unchanged = {name: np.zeros(len(samples), dtype=bool) for name in CONDITIONS}
-    for place, imagined in enumerate(imagine(model, samples, cods, target, batch)):
+    for index, imagined in enumerate(imagine(model, samples, cods, target, batch)):
         for name in imagined.maps:
-            whole[name][place], moving[name][place] = imagined.cosines(name)
-        for name, cod in conditions_of(cods[place]).items():
-            unchanged[name][place] = name != "generated" and cod is not None and cod == cods[place].generated
+            whole[name][index], moving[name][index] = imagined.cosines(name)
+        for name, cod in conditions_of(cods[index]).items():
+            unchanged[name][index] = name != "generated" and cod is not None and cod == cods[index].generated
     return Similarities(whole, moving, unchanged)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from thinkworld_episodes import InputError, Sample
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.probes.cods import Cods, cods_for, require_thinking
-from thinkworld_policy.probes.reading import BATCH
+from thinkworld_policy.probes.prefilling import BATCH
 
 DIRECTIONS = ("+x", "+y", "-x", "-y", "still", "unlabelled")
 """In a robot's base frame. For a person +x is ahead and +y is to the left."""
@@ -21,11 +21,11 @@ class ThoughtStates(NamedTuple):
     states: NDArray[np.float32]
     """`[samples, width]`."""
     directions: list[str]
-    """Of the measured level motion of the hand that went furthest. Under 5 mm is `still`."""
+    """The direction of the measured horizontal motion of the hand that went furthest. Under 5 mm is `still`."""
     embodiments: list[str]
 
     def tsne(self, seed: int = 0) -> NDArray[np.float32]:
-        """`[samples, 2]`. It needs scikit-learn."""
+        """Embeds the states in two dimensions, as `[samples, 2]`. It needs scikit-learn."""
         from sklearn.manifold import TSNE
 
         if len(np.unique(self.states, axis=0)) < _FEWEST:
@@ -42,12 +42,19 @@ def thought_states(
     seed: int = 0,
     batch: int = BATCH,
 ) -> ThoughtStates:
-    """The states follow the generated CoDs, which never see the measured motion."""
+    """Collects the hidden state of `</think>` after each generated CoD, which never sees the measured motion.
+
+    Args:
+        model: One that writes CoDs.
+        samples: Those without wrist poses get the direction `unlabelled`.
+        cods: `write_cods` of these samples. By default they are sampled with `seed`.
+        batch: How many samples run at once.
+    """
     require_thinking(model)
     cods = cods_for(model, samples, cods, seed, batch)
     states = np.array([own.state for own in cods], dtype=np.float32).reshape(-1, model.backbone.width)
-    bodies = [own.embodiment.name for own in cods if own.embodiment]
-    return ThoughtStates(states, [_direction(own.motion) for own in cods], bodies)
+    embodiments = [own.embodiment.name for own in cods if own.embodiment]
+    return ThoughtStates(states, [_direction(own.motion) for own in cods], embodiments)
 
 
 def _direction(motion: NDArray[np.floating] | None) -> str:

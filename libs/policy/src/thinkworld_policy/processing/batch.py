@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from action_expert import ChunkLayout
 from thinkworld_policy.processing.prompt import Prompt
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
@@ -24,19 +25,23 @@ class Turn:
     """How many of the tokens after the first take the cross-entropy."""
 
 
-def assistant_turn(vocabulary: Vocabulary, cod: Sequence[int] | None, queries: int) -> Turn:
-    """Builds `<think>`, the CoD, `</think>` and the future queries, with the CoD and `</think>` supervised.
+def assistant_turn(
+    vocabulary: Vocabulary, cod: Sequence[int] | None, queries: int, *, supervised: bool = True
+) -> Turn:
+    """Builds `<think>`, the CoD, `</think>` and the future queries.
 
     Args:
         vocabulary: The model's.
         cod: The motion tokenizer's ids. None leaves out the tags too.
         queries: How many future queries follow.
+        supervised: Whether the CoD and `</think>` take the cross-entropy.
     """
     query_ids = range(-1, -1 - queries, -1)
     if cod is None:
         return Turn(list(query_ids))
     motions = [vocabulary.motions[token] for token in cod]
-    return Turn([vocabulary.think, *motions, vocabulary.end_think, *query_ids], supervised=len(cod) + 1)
+    ids = [vocabulary.think, *motions, vocabulary.end_think, *query_ids]
+    return Turn(ids, len(cod) + 1 if supervised else 0)
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,11 @@ class Frame:
 
 @dataclass(frozen=True)
 class Example:
-    """A sample in the model's terms."""
+    """A sample as token ids, pixels and targets. `Processor.example` makes it."""
 
     prompt: Prompt
     pixels: tuple[Tensor, ...]
-    """Of each image in the prompt."""
+    """uint8 `[frames, 3, H, W]` for each image in the prompt."""
     turn: Turn
     window: tuple[int, int]
     """The steps and channels that a CoD for this sample decodes to."""
@@ -68,7 +73,7 @@ class Example:
 
 @dataclass(frozen=True)
 class Prompts:
-    """Prompts side by side, padded on the right."""
+    """A batch of prompts, padded on the right."""
 
     ids: Tensor
     """`[B, S]`."""
@@ -114,10 +119,13 @@ class Batch:
     futures: list[Frame]
     """One for each example that has a future, in order; `currents` likewise."""
     actions: Tensor
-    """`[B, steps, action width]`."""
+    """Normalised, `[B, steps, action width]`."""
     action_mask: Tensor
+    """Of the same shape: true on the real entries."""
     seeds: list[int]
     counts: Counts
+    layout: ChunkLayout
+    """Which rows and steps hold actions, so that the expert need not wait for the device to find out."""
 
     def __len__(self) -> int:
         return len(self.seeds)
@@ -189,6 +197,7 @@ def collate(examples: Sequence[Example], action_width: int) -> Batch:
         action_mask=torch.from_numpy(action_mask),
         seeds=[example.seed for example in examples],
         counts=Counts(tokens, len(futures), int(action_mask.sum())),
+        layout=ChunkLayout.of(torch.from_numpy(action_mask)),
     )
 
 

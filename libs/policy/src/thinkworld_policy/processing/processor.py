@@ -156,7 +156,7 @@ class Processor:
         if wrists is not None:
             return assistant_turn(self.vocabulary, self._cod(wrists), queries)
         # With no label the CoD is empty, and the model must not learn to leave it so.
-        return replace(assistant_turn(self.vocabulary, (), queries), supervised=0) if imagine else Turn()
+        return assistant_turn(self.vocabulary, (), queries, supervised=False) if imagine else Turn()
 
     def _cod(self, wrists: WristPath) -> list[int]:
         """Remembered by the path's content, since a small dataset is passed over many times."""

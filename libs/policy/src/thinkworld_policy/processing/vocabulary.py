@@ -13,7 +13,12 @@ _CACHED_TEXTS = 4096
 
 
 class Vocabulary:
-    """Text goes through `encode` and control tokens through `id`, so no text can become a control token."""
+    """Token ids. Text goes through `encode` and control tokens through `id`, so no text can become one.
+
+    Args:
+        tokenizer: The backbone's. It gains the tags and the state and motion tokens that it lacks.
+        motion_tokens: The size of the motion tokenizer's vocabulary.
+    """
 
     def __init__(self, tokenizer: Tokenizer, motion_tokens: int) -> None:
         names = ["<think>", "</think>", "<state_start>", "<state_end>"]
@@ -21,6 +26,7 @@ class Vocabulary:
         names += [f"<motion_{i}>" for i in range(motion_tokens)]
         tokenizer.add_special_tokens([name for name in names if tokenizer.token_to_id(name) is None])
         self.tokenizer = tokenizer
+        self._controls: dict[str, int] = {}
         self.think, self.end_think = self.id("<think>"), self.id("</think>")
         self.states = range(self.id("<state_0>"), self.id("<state_0>") + STATE_BINS)
         self.motions = range(self.id("<motion_0>"), self.id("<motion_0>") + motion_tokens)
@@ -33,13 +39,15 @@ class Vocabulary:
         return self.motions.stop
 
     def id(self, name: str) -> int:
-        """The id of a control token such as `<|im_end|>`."""
-        found = self.tokenizer.token_to_id(name)
+        """Returns the id of a control token such as `<|im_end|>`."""
+        found = self._controls.get(name) or self.tokenizer.token_to_id(name)
         if found is None:
             raise InputError(f"The tokenizer has no {name} token: use the one published with the backbone.")
+        self._controls[name] = found
         return found
 
     def encode(self, text: str) -> list[int]:
+        """Returns the ids of plain text, in a list that is cached and must not be changed."""
         if text not in self._encoded:
             if len(self._encoded) >= _CACHED_TEXTS:
                 self._encoded.clear()
@@ -50,7 +58,7 @@ class Vocabulary:
 def fit_text_tokenizer(
     texts: Iterable[str], phrases: Sequence[str], controls: Sequence[str], size: int
 ) -> Tokenizer:
-    """A byte-level BPE for a backbone trained from scratch, in which each fixed phrase is a single token.
+    """Fits a byte-level BPE for a backbone trained from scratch, in which each fixed phrase is a single token.
 
     The prompt's fixed wording tells such a model nothing, and word by word it would be most of the sequence.
     """
