@@ -74,6 +74,7 @@ def test_another_policy_or_setting_is_refused_and_nothing_is_lost(tmp_path):
         "policy": {"policy_id": "other"},
         "seed": {"seed": 1},
         "episodes": {"episodes": 5},
+        "execute_steps": {"execute_steps": 1},
         "max_steps": {"max_steps": 4},
         "shifts": {"shifts": ["task"]},
         "tasks": {"tasks": libero_tasks(["long"])},
@@ -98,6 +99,15 @@ def test_a_damaged_or_newer_folder_is_refused(tmp_path, name, content, message):
     (tmp_path / "out" / name).write_text(content)
     with pytest.raises(ValueError, match=message):
         call(out=tmp_path / "out")
+
+
+def test_a_folder_from_before_execute_steps_resumes(tmp_path):
+    first = call(out=tmp_path / "out")
+    path = tmp_path / "out/evaluation.json"
+    path.write_text(
+        json.dumps({k: v for k, v in json.loads(path.read_text()).items() if k != "execute_steps"})
+    )
+    assert call(partial(rising, 0), out=tmp_path / "out") == first
 
 
 def test_other_folders_and_homeless_videos_are_refused(tmp_path):

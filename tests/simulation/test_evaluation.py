@@ -12,7 +12,7 @@ from thinkworld_simulation.environment import Stream, generator
 
 
 class Line:
-    """A point that must get to 6 in the task "near" and to 1000 in "far"."""
+    """A point that must get to 6 in the task "near" and to 1000 in "far". It keeps to the protocol of 0.2.0."""
 
     fps, shift, action_names = 20, "none", ("dx",)
 
@@ -91,6 +91,15 @@ def test_half_a_chunk_runs_between_pictures(rows, executed, times):
     assert policy.episodes[0][0].instruction == "go far"
 
 
+@pytest.mark.parametrize(
+    ("steps", "executed"), [(1, [1] * 7), (3, [1, 2, 3, 1, 2, 3, 1]), (9, [1, 2, 3, 4, 1, 2, 3])]
+)
+def test_execute_steps_replaces_the_half_up_to_a_whole_chunk(steps, executed):
+    world = Line()
+    evaluate(Fixed, world, tasks=["far"], episodes=1, seed=0, execute_steps=steps)
+    assert world.executed == executed
+
+
 def test_scores_and_films():
     world, seen = Line(), []
     result = evaluate(
@@ -144,6 +153,7 @@ def test_a_bad_chunk_is_an_error_and_no_score(chunk, message):
         ({"episodes": 0}, "episodes"),
         ({"workers": 0}, "workers"),
         ({"videos": -1}, "videos"),
+        ({"execute_steps": 0}, "execute_steps"),
         ({"seed": -1}, "seed"),
         ({"seed": 2**128}, "seed"),
         ({"workers": 2}, "top-level"),

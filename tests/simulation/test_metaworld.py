@@ -4,7 +4,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from thinkworld_simulation import DEMO_TASKS, INSTRUCTIONS, MetaWorldConfig, RecordConfig
+from thinkworld_simulation import DEMO_TASKS, GRASP_TASKS, INSTRUCTIONS, MetaWorldConfig, RecordConfig
 
 WORLD = MetaWorldConfig()
 
@@ -33,7 +33,7 @@ def test_every_task_has_its_own_instruction(push):
     assert len(set(INSTRUCTIONS.values())) == 50
 
 
-@pytest.mark.parametrize("task", [*DEMO_TASKS, "basketball"])
+@pytest.mark.parametrize("task", [*DEMO_TASKS, *GRASP_TASKS])
 def test_the_expert_succeeds_whatever_came_before(task):
     with closing(WORLD.make(task)) as environment:
         first, other, again = (demonstrate(environment, seed) for seed in (1000, 1002, 1000))

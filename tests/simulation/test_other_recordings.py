@@ -4,6 +4,7 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 from thinkworld_episodes import open_source
 from thinkworld_simulation import SKILLS, MetaWorldConfig, RecordConfig, record_demonstrations
@@ -28,7 +29,7 @@ def test_play_roams_at_random_and_depends_on_no_other_episode():
 
 
 def test_the_hand_moves_as_the_robot_does_and_shows_skin_in_its_place():
-    (robot,), (hand,) = record("reach"), record("reach", body="hand", hand_view=WORLD.main)
+    (robot,), (hand,) = record("reach"), record("reach", body="hand", hand_view="robot")
     np.testing.assert_array_equal(robot.pose, hand.pose)
 
     def blue(demonstration):
@@ -45,6 +46,27 @@ def test_a_hand_recording_opens_as_video_with_wrist_poses_alone(tmp_path, monkey
     source = open_source(record_demonstrations(tmp_path / "hand", MetaWorldConfig(), config, seed=1000))
     assert source.embodiment.name == "simhand" and source.embodiment.cameras == ("main",)
     assert source.targets == {"future", "wrists"} and source.sample(0, 0).observation.state is None
+
+
+def test_poses_in_the_cameras_frame_land_on_the_hand_and_the_stated_transform_undoes_them():
+    world = WORLD.model_copy(update={"image_size": 64})
+    (robot,) = record("pick-place", world=world, body="hand")
+    (tracked,) = record("pick-place", world=world, body="hand", hand_frame="camera")
+    config = RecordConfig(body="hand", hand_frame="camera")
+    matrix = config.to_robot_frame(world)
+    np.testing.assert_allclose(
+        tracked.pose[:, :3] @ matrix[:3, :3].T + matrix[:3, 3], robot.pose[:, :3], atol=1e-9
+    )
+    turned, true = (Rotation.from_quat(each.pose[:, 3:]).as_matrix() for each in (tracked, robot))
+    np.testing.assert_allclose(matrix[:3, :3] @ turned, true, atol=1e-9)
+    assert tracked.state[0, 3] > 0.9 and tracked.state[-1, 3] < 0.6  # The pinch closes on the puck.
+
+    focal = 32 / np.tan(np.radians(config.hand_view.field_of_view) / 2)
+    palms = tracked.pose[:, :3] + matrix[:3, :3].T @ (0, -0.01, 0.04)
+    for image, (x, y, z) in zip(tracked.images["main"], palms, strict=True):
+        red, green, blue = image[int(32 + focal * y / z), int(32 + focal * x / z)].astype(int)
+        skin, sleeve = red > 150 and red > blue + 30, green > red + 15
+        assert skin or sleeve
 
 
 def test_shifts_share_a_tasks_episodes_and_skip_where_they_do_not_apply():

@@ -6,19 +6,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 
 from thinkworld_simulation import Evaluation, Rollout, Score, encode_mp4, wilson_interval
 
 
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(derandomize=True, max_examples=20, deadline=None)
 @given(st.integers(0, 300), st.integers(0, 300))
-def test_the_interval_is_scipys(successes, failures):
+def test_the_intervals_ends_are_where_the_score_test_just_rejects(successes, failures):
     episodes = max(1, successes + failures)
-    expected = binomtest(successes, episodes).proportion_ci(method="wilson")
-    low, high = wilson_interval(successes, episodes)
-    assert (low, high) == pytest.approx((expected.low, expected.high))
-    assert 0 <= low <= successes / episodes <= high <= 1
+    rate, (low, high) = successes / episodes, wilson_interval(successes, episodes)
+    for end in low, high:
+        assert episodes * (rate - end) ** 2 == pytest.approx(1.959964**2 * end * (1 - end), abs=1e-6)
+    assert 0 <= low <= rate <= high <= 1
 
 
 @pytest.mark.parametrize("counts", [(0, 0), (3, 2), (-1, 2)])

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import CancelledError, Future, ProcessPoolExecutor, as_completed
+from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from itertools import starmap
@@ -76,7 +76,7 @@ class _Worker:
     def _on_interrupt(self, *_: object) -> None:
         if self._stopped and self._busy:
             self._busy = False
-            raise CancelledError
+            raise KeyboardInterrupt
 
     @classmethod
     def run(cls, *job: Any) -> Any:

@@ -49,6 +49,11 @@ class LiberoEnvironment:
     def step(self, action: NDArray[np.floating]) -> bool:
         command = np.array(action, np.float64)
         if self._config.gripper == "gripper_open":
+            if command[-1] < -0.5:  # Only a policy whose data has -1 and +1 goes this far below 0.
+                raise InputError(
+                    f"the policy's gripper_open is {command[-1]:.2f}, but runs from 0 to 1. Its data has LIBERO's"
+                    " -1 for open, which would be inverted here; train again with that channel named gripper"
+                )
             command[-1] = 1 - 2 * command[-1]
         self._observation, _, success, _ = self._simulator.step(command)
         return bool(success)

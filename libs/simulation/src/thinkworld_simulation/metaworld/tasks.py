@@ -12,7 +12,7 @@ DEMO_TASKS = (
 )
 
 GRASP_TASKS = ("pick-place", "peg-insert-side", "assembly", "basketball", "shelf-place", "bin-picking")
-"""Tasks that need a grasp. A step cap of 60 leaves their experts room to spare."""
+"""Tasks that need a grasp. A step cap of 60 is enough for their experts."""
 
 SKILLS = {
     "skill-open": "open the drawer",
