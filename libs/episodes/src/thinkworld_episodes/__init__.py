@@ -11,6 +11,7 @@ from thinkworld_episodes.sampling.scale import Scale, Statistics
 from thinkworld_episodes.sampling.statistics import training_statistics
 from thinkworld_episodes.sheet import contact_sheet
 from thinkworld_episodes.source import Source
+from thinkworld_episodes.starter import write_embodiment
 from thinkworld_episodes.types import Embodiment, Image, Observation, Sample, WristPath
 from thinkworld_episodes.writer import LeRobotWriter
 
@@ -38,4 +39,5 @@ __all__ = [
     "preset_names",
     "training_statistics",
     "wrist_paths",
+    "write_embodiment",
 ]

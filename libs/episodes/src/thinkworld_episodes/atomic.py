@@ -8,18 +8,27 @@ from pathlib import Path
 from uuid import uuid4
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replaces a file in one step. Of several processes that write it at once, the last one wins."""
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yields a hidden path to write, which replaces `path` in one step if the block succeeds.
+
+    Of several processes that write the same file at once, the last one wins.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield partial
+        with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Replaces a file's content in one step."""
+    with atomic_file(path) as partial:
+        partial.write_bytes(content)
 
 
 @contextmanager

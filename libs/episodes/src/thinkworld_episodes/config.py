@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from thinkworld_episodes.types import JointUnit
+
 Target = Literal["future", "wrists", "actions", "answer"]
 TARGETS: tuple[Target, ...] = ("future", "wrists", "actions", "answer")
 AngleUnit = Literal["rad", "deg"]
@@ -13,6 +15,10 @@ Axis = Literal["+x", "-x", "+y", "-y", "+z", "-z"]
 
 def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
 
 
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
@@ -45,7 +51,9 @@ class SourceConfig(Settings):
     fps: float | None = Field(default=None, gt=0)
     """The true rate of the rows, where the dataset declares a wrong one."""
     urdf: PathText | None = None
-    joint_unit: AngleUnit | None = None
+    joint_unit: JointUnit | None = None
+    calibration: Annotated[tuple[PathText, ...], BeforeValidator(_as_list)] = Field(default=(), max_length=2)
+    """LeRobot's calibration file of the follower arm, or one for each of two arms, left first."""
     up: Axis | None = None
 
 

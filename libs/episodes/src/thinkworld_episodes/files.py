@@ -16,6 +16,9 @@ R = TypeVar("R")
 
 VIDEO_SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".3gp")
 HDF5_SUFFIXES = (".hdf5", ".h5")
+LFS_HEADER = b"version https://git-lfs.github.com/spec/"
+LFS_POINTER_BYTES = 1024
+LFS_REMEDY = "run `git lfs pull` in the dataset's folder"
 SCAN_THREADS = min(8, os.cpu_count() or 1)
 
 
@@ -54,7 +57,34 @@ def folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
+def is_lfs_pointer(path: str | Path) -> bool:
+    """Whether a file is the short text that `git clone` leaves in place of a large one."""
+    try:
+        # A pointer is never under a hundred bytes, which also keeps pipes and devices unread.
+        if not 100 < os.stat(path).st_size < LFS_POINTER_BYTES:  # noqa: PTH116 - called for every file
+            return False
+        return Path(path).read_bytes().startswith(LFS_HEADER)
+    except (OSError, ValueError):
+        return False
+
+
+def lfs_pointers(paths: Iterable[str | Path]) -> str | None:
+    """A message that names the Git LFS pointers among these files and the remedy, or None if there are none."""
+    pointers = [path for path in paths if is_lfs_pointer(path)]
+    if not pointers:
+        return None
+    if len(pointers) == 1:
+        return f"{pointers[0]} is a Git LFS pointer, not the file itself: {LFS_REMEDY}"
+    return f"{len(pointers):,} files, such as {pointers[0]}, are only Git LFS pointers: {LFS_REMEDY}"
+
+
+def _refuse_pointer(path: Path) -> None:
+    if message := lfs_pointers([path]):
+        raise InputError(f"{message}.")
+
+
 def read_text(path: Path) -> str:
+    _refuse_pointer(path)
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -64,21 +94,22 @@ def read_text(path: Path) -> str:
 def parse_json(text: str, where: object) -> Any:
     try:
         return json.loads(text)
-    except json.JSONDecodeError as error:
+    except ValueError as error:  # Also an integer of too many digits.
         raise InputError(f"{where} is not valid JSON: {error}.") from None
     except RecursionError:
         raise InputError(f"{where} is nested too deeply to be a dataset's JSON.") from None
 
 
 def json_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each place and entry of a JSON list or of JSON lines. A broken line gives its `ValueError`."""
+    """Yields the position and the entry of a JSON list or of JSON lines. A broken line gives its `InputError`."""
+    _refuse_pointer(path)
     with path.open("rb") as file:
         is_list = file.read(64).lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith(b"[")
     if is_list or path.suffix.lower() == ".json":
         text = read_text(path)
         try:
             content = parse_json(text, path)
-        except ValueError as error:
+        except InputError as error:
             if "Extra data" not in str(error):  # Else these are JSON lines under the other suffix.
                 raise
         else:
@@ -91,19 +122,19 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
                 if line.strip():
                     try:
                         yield f"line {number}", parse_json(line, f"line {number} of {path.name}")
-                    except ValueError as error:
+                    except InputError as error:
                         yield f"line {number}", error
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = SCAN_THREADS) -> Iterator[R]:
     """`map` with a few calls running ahead. `Executor.map` would hold every result of a large source."""
-    with ThreadPoolExecutor(SCAN_THREADS) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         running: deque[Future[R]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > SCAN_THREADS:
+            if len(running) > threads:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

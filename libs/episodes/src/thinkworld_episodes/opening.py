@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.embodiments.channels import distinct
 from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.files import lfs_pointers, walk
 from thinkworld_episodes.hub import hub_dataset, local_path
 from thinkworld_episodes.readers.contract import Contents
 from thinkworld_episodes.source import Source
@@ -36,9 +37,14 @@ def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
 def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Contents]:
     """Opens a source that may have nothing usable."""
     from thinkworld_episodes.embodiments.matching import choose_layout
-    from thinkworld_episodes.indexing.scanning import open_index
+    from thinkworld_episodes.indexing.scanning import index_source
 
-    reader = found.reader(config)
+    try:
+        reader = found.reader(config)
+    except (InputError, OSError):
+        if pointers := lfs_pointers(walk(found.path)):
+            raise InputError(f"{pointers}.") from None
+        raise
     contents = reader.contents
     for key, only in {"media": "questions", "recorded_by": "egoverse"}.items():
         if getattr(config, key) and contents.format != only:
@@ -46,6 +52,7 @@ def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Conte
                 f"`{key}` is for {only} sources, and {config.path} is {contents.format}: remove it."
             )
     layout, match = choose_layout(config, contents)
+    layout, index = index_source(found.path, reader, layout, config)
     body, notes = layout.embodiment, found.notes()
     if body.fps != contents.fps and not config.fps:
         notes.append(f"it declares {contents.fps:g} fps, but is read at the {body.fps:g} of {body.name}")
@@ -59,11 +66,12 @@ def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Conte
         embodiment=body,
         config=config,
         root=reader.root,
-        index=open_index(found.path, reader, layout, config),
+        index=index,
         match=match,
         up=up,
         why_no_wrists=layout.why_no_wrists,
         notes=tuple(notes),
+        robot_type=contents.robot_type,
     )
     return source, contents
 

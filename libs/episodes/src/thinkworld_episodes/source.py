@@ -1,7 +1,8 @@
 """An opened dataset, and the cutting of one window out of it."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
+from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.indexing.index import FLAGS, Index, Record
 from thinkworld_episodes.media.clips import read_clip, video_times
 from thinkworld_episodes.media.frame_cache import FRAMES
@@ -46,6 +48,8 @@ class Source:
     up: tuple[float, ...] | None
     why_no_wrists: str
     notes: tuple[str, ...] = ()
+    robot_type: str = ""
+    """As the dataset declares it."""
 
     @property
     def hours(self) -> float:
@@ -68,6 +72,44 @@ class Source:
         These are the names that `inspect` prints and `exclude` takes, such as "episode 7" or "day1/cup.mp4".
         """
         return tuple(self.index.names())
+
+    @property
+    def episode_digests(self) -> NDArray[np.uint64]:
+        """A number for each usable episode that depends on its content alone, to know it again elsewhere.
+
+        It comes from each row's sorted state and action values, so neither the episode's name, the cameras
+        nor the order of the channels matter. An episode whose numbers never change is known by its images.
+        """
+        return self.index.digests
+
+    def as_embodiment(self, embodiment: Embodiment) -> "Source":
+        """The same recordings under another embodiment, which may reorder or leave out cameras and channels.
+
+        Args:
+            embodiment: Its cameras and channels must all be among this source's, by name, and its windows
+                must have as many steps and wrists.
+
+        Returns:
+            A source whose samples and statistics follow that embodiment's order.
+        """
+        own = self.embodiment
+        for field in ("cameras", "state_names", "action_names"):
+            if absent := [name for name in getattr(embodiment, field) if name not in getattr(own, field)]:
+                raise InputError(
+                    f"{self.name} lacks {', '.join(absent)}, which {embodiment.name} has among its {field}."
+                )
+        same_wrists = (own.hands, own.human) == (embodiment.hands, embodiment.human)
+        if own.steps != embodiment.steps or (not same_wrists and not self.why_no_wrists):
+            raise InputError(f"{self.name} and {embodiment.name} differ in their steps or their wrists.")
+        index = self.index.with_channels(
+            embodiment,
+            [own.state_names.index(name) for name in embodiment.state_names],
+            [own.action_names.index(name) for name in embodiment.action_names],
+        )
+        config = self.config
+        if own.action_names and not embodiment.action_names:
+            config = config.model_copy(update={"withhold": (*config.withhold, "actions")})
+        return replace(self, embodiment=embodiment, index=index, config=config)
 
     def identity(self) -> dict[str, Any]:
         """Describes the content, so that a resumed run can refuse changed data and name the change.
@@ -105,10 +147,12 @@ class Source:
         """Why each target that a source of this kind could feed is missing."""
         body = self.embodiment
         reasons = {
-            "future": f"no two frames are {body.horizon:g} s apart",
+            "future": f"no two frames are {body.horizon:g} s apart and show anything",
             "wrists": self.why_no_wrists or f"no {body.horizon:g} s window has poses throughout",
             "actions": "human video" if body.human else "no action column",
         }
+        if body.action_names:
+            reasons["actions"] = "every window is masked"
         if self.format == "questions":
             reasons = {"answer": "no usable entry"}
         if not self.episodes:
@@ -123,7 +167,7 @@ class Source:
             size = f"{self.index.starts[-1]:,} questions"
         else:
             length = f"{self.hours:,.1f} h" if self.hours >= 1 else f"{self.hours * 60:.1f} min"
-            episodes = f"{self.episodes:,} episode{'s' * (self.episodes != 1)}"
+            episodes = "1 episode" if self.episodes == 1 else f"{self.episodes:,} episodes"
             size = f"{episodes}, {length} at {self.embodiment.fps:g} fps"
         parts = [f"{self.name}: {self.format}, {self.match}, {size}"]
         parts.append(f"feeds {', '.join(t for t in TARGETS if t in self.targets) or 'nothing'}")
@@ -162,12 +206,12 @@ class Source:
         if record.answers:
             return [self._question(record, turn, start, config) for turn in frames]
         times = index.times(start, stop) if index.has_times else None
-        windows = [self._window(start, stop, frame, times, config, load_future) for frame in frames]
+        windows = [self._window(record, start, stop, frame, times, config, load_future) for frame in frames]
         main_view, views = body.cameras[0], {}
         for camera in body.cameras:
             shown = [f for w in windows for f in (*w.earlier, *w.later)] if camera == main_view else []
             views[camera] = self._pictures(record, camera, start, sorted({*frames, *shown}), times, config)
-        main = views[main_view]
+        main, view_id = views[main_view], f"{index.folder.name} {main_view}"
         shows_state = body.state_names and "state" not in self.config.withhold
         return [
             Sample(
@@ -182,14 +226,22 @@ class Source:
                 future=main[later[0]] if later else None,
                 wrists=self.wrist_path(rows) if flags & FLAGS["wrists"] else None,
                 actions=rows["actions"][: body.steps].copy() if flags & FLAGS["actions"] else None,
-                current_id=(index.version, start + frame),
-                future_id=(index.version, start + later[0]) if later else None,
+                current_id=(view_id, start + frame),
+                future_id=(view_id, start + later[0]) if later else None,
+                recorded_state=rows["state"][0].copy() if body.state_names else None,
             )
             for frame, (rows, flags, text, now, earlier, later) in zip(frames, windows, strict=True)
         ]
 
     def _window(
-        self, start: int, stop: int, frame: int, times: Times, config: MixtureConfig, load_future: bool
+        self,
+        record: Record,
+        start: int,
+        stop: int,
+        frame: int,
+        times: Times,
+        config: MixtureConfig,
+        load_future: bool,
     ) -> _Window:
         body = self.embodiment
         rows = self.index.rows(start + frame, min(stop, start + frame + body.steps + 1))
@@ -201,6 +253,8 @@ class Source:
         else:
             now = float(times[frame])
             earlier = tuple(history_indices(times, now, body.history_rate, config.history_frames))
+        if passed := bisect_right(record.breaks, frame):
+            earlier = tuple(seen for seen in earlier if seen >= record.breaks[passed - 1])
         return _Window(
             rows, flags, text, now, earlier, (future,) if flags & FLAGS["future"] and load_future else ()
         )
@@ -224,7 +278,11 @@ class Source:
         view, limit = (self.index.version, camera, config.max_side, start), config.frame_cache_mb * 2**20
         pictures: dict[int, Any] = {frame: FRAMES.get((view, frame)) if limit else None for frame in frames}
         if missing := [frame for frame in frames if pictures[frame] is None]:
-            wanted = missing if times is None else times[missing].tolist()
+            # Past its last image an episode repeats it, since the video goes on with the next episode.
+            held = (
+                [min(frame, record.image_frames - 1) for frame in missing] if record.image_frames else missing
+            )
+            wanted = held if times is None else times[held].tolist()
             decoded = read_clip(self.root, self.index.version, record.clips[camera], wanted, config.max_side)
             for frame, picture in zip(missing, decoded, strict=True):
                 # Samples share these arrays, so an edit in place would corrupt the others.

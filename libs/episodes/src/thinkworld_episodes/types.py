@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 Image = NDArray[np.uint8]
 """An RGB picture, `[height, width, 3]`."""
+
+JointUnit = Literal["rad", "deg", "normalized", "ticks", "legacy_deg"]
+"""How joint positions are recorded. "normalized" is LeRobot's -100 to 100, "ticks" a servo's own count, and
+"legacy_deg" the degrees of LeRobot's earlier SO-100 calibration, whose zero is the stretched arm."""
 
 
 class Embodiment(BaseModel):
@@ -34,6 +39,8 @@ class Embodiment(BaseModel):
     """Seconds covered by a CoD and an action chunk, and the distance to the future frame."""
     history_rate: float = Field(default=2.0, gt=0)
     """Hertz of the grid on which history frames lie."""
+    joint_unit: JointUnit | None = None
+    """The unit of the joint positions in the state and actions, or None where nobody has stated it."""
 
     @property
     def steps(self) -> int:
@@ -90,3 +97,5 @@ class Sample:
     """Names the current main view among all sources' frames, so that its features can be cached."""
     future_id: Hashable = None
     """Names the future frame likewise."""
+    recorded_state: NDArray[np.float32] | None = None
+    """The frame's state even where the observation withholds it. It never enters a prompt."""

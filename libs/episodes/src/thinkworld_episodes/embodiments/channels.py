@@ -20,6 +20,7 @@ class Channels:
     """Selections joined end to end. Raises `ValueError` if the dataset lacks one."""
 
     def __init__(self, selections: Sequence[str], columns: Mapping[str, Column]) -> None:
+        self.selections = tuple(selections)
         self._parts = [_resolve(selection.strip(), columns) for selection in selections]
         self.keys = [key for key, _ in self._parts]
         names = [

@@ -8,26 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
-from thinkworld_episodes.config import AngleUnit
-from thinkworld_episodes.embodiments.channels import Channels
-from thinkworld_episodes.embodiments.profile import Arm
+from thinkworld_episodes.embodiments.joints import joint_channels, joint_map
+from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import read_text
 from thinkworld_episodes.readers.contract import Column
 
 # A real joint passes its stated limit by a little. Past this many radians, the unit or the zero is wrong.
 LIMIT_MARGIN = 0.5
+# With more of an episode's frames past the limits than a glitch explains, the others are wrong too.
+GLITCH_SHARE, GLITCH_FRAMES = 0.05, 3
 
 
 class ArmPose:
     """The pose of an arm's wrist link in the frame of the URDF's root."""
 
-    def __init__(self, arm: Arm, urdf: Path, unit: AngleUnit, columns: Mapping[str, Column]) -> None:
+    def __init__(self, profile: Profile, index: int, columns: Mapping[str, Column]) -> None:
+        """For the `index`-th arm of a profile that lacks nothing, as `missing_for_angles` tells."""
         # Imported here because it loads matplotlib, which most sources should not wait for.
         from pytransform3d.urdf import UrdfException, parse_urdf
 
-        self._positions = Channels(arm.positions, columns)
-        self._names, self._radians = arm.joints, np.pi / 180 if unit == "deg" else 1.0
+        arm, urdf = profile.arms[index], Path(str(profile.urdf))
+        self._positions, self._names = joint_channels(profile, index, columns), arm.joints
+        self._map = joint_map(profile, index)
+        self._unit = profile.joint_unit if arm.scale is None else None
         self.keys = self._positions.keys
         if self._positions.width != len(arm.joints):
             raise InputError(f"{len(arm.joints)} joints are named for {self._positions.width} positions")
@@ -54,18 +58,32 @@ class ArmPose:
         positions = self._positions.take(columns, length)
         measured = np.isfinite(positions).all(axis=1)
         positions[~measured] = 0
+        if self._looks_like_radians(positions):
+            return np.full((length, 7), np.nan)
+        within = np.ones(length, bool)
+        if self._unit == "normalized":
+            within &= (np.abs(positions) < 101).all(axis=1)
+        positions = positions * self._map.scale + self._map.offset
         transforms = np.broadcast_to(np.eye(4), (length, 4, 4))
         for joint in self._chain:
             transforms = transforms @ joint.child2parent
             if joint.joint_name not in self._names:
                 continue
             slides = joint.joint_type == "prismatic"
-            amount = positions[:, self._names.index(joint.joint_name)] * (1 if slides else self._radians)
+            amount = positions[:, self._names.index(joint.joint_name)] * (1 if slides else self._map.radians)
             low, high = joint.limits
             if joint.joint_type != "continuous" and low < high:
-                measured &= (low - LIMIT_MARGIN < amount) & (amount < high + LIMIT_MARGIN)
+                within &= (low - LIMIT_MARGIN < amount) & (amount < high + LIMIT_MARGIN)
             screw = np.roll(np.r_[joint.joint_axis / np.linalg.norm(joint.joint_axis), 0, 0, 0], 3 * slides)
             transforms = transforms @ transforms_from_exponential_coordinates(amount[:, None] * screw)
         poses = np.c_[transforms[:, :3, 3], Rotation.from_matrix(transforms[:, :3, :3]).as_quat()]
-        poses[~measured] = np.nan
+        if np.count_nonzero(measured & ~within) > max(GLITCH_SHARE * length, GLITCH_FRAMES):
+            within[:] = False
+        poses[~(measured & within)] = np.nan
         return poses
+
+    def _looks_like_radians(self, positions: NDArray[np.float64]) -> bool:
+        """Radians that are taken for a finer unit pass every limit, and would shrink all motion 57-fold."""
+        if self._unit in (None, "rad") or len(self._names) < 4:
+            return False
+        return bool(np.abs(positions).max() < 3.3 and np.ptp(positions, axis=0).max() > 0.5)

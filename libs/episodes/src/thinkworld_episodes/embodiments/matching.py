@@ -86,9 +86,11 @@ def _overridden(profile: Profile, config: SourceConfig) -> Profile:
         changes["optional_cameras"] = ()
     if config.urdf:
         changes["urdf"] = str(Path(config.urdf).expanduser().absolute())
-    if (config.urdf or config.joint_unit) and not profile.arms:
+    if config.calibration:
+        changes["calibration"] = tuple(str(Path(file).expanduser().absolute()) for file in config.calibration)
+    if (config.urdf or config.calibration) and not profile.arms:
         raise InputError(
-            f"`urdf` and `joint_unit` need an embodiment with [[arms]], and {profile.name} has none"
+            f"`urdf` and `calibration` need an embodiment with [[arms]], and {profile.name} has none"
         )
     if config.up and not profile.head:
         raise InputError(f"`up` needs an embodiment with a [head], and {profile.name} has none")

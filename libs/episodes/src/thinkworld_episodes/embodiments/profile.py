@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from thinkworld_episodes.config import AngleUnit, Axis, Settings
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import read_text
+from thinkworld_episodes.types import JointUnit
 
 PRESETS = Path(__file__).parent / "presets"
 VERSION = 1
@@ -49,6 +50,18 @@ class Arm(Settings):
     """The URDF's name for each channel of `positions`. Its other joints stay at zero."""
     link: str | None = None
     """The wrist's link; by default, the one that the last joint moves."""
+    by_name: bool = False
+    """Where the column's channels bear the joints' names, takes them by name and not by `positions`."""
+    scale: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+    """Each joint's angle is `scale * value + offset`: radians if `joint_unit` is "rad", otherwise degrees."""
+
+    @model_validator(mode="after")
+    def _converts_every_joint(self) -> Self:
+        for key, numbers in {"scale": self.scale, "offset": self.offset}.items():
+            if numbers is not None and len(numbers) != len(self.joints):
+                raise InputError(f"`{key}` needs {len(self.joints)} numbers, one for each of `joints`")
+        return self
 
 
 class Match(Settings):
@@ -91,7 +104,9 @@ class Profile(Settings):
     up: Axis | None = None
     arms: tuple[Arm, ...] = Field(default=(), max_length=2)
     urdf: str | None = None
-    joint_unit: AngleUnit | None = None
+    joint_unit: JointUnit | None = None
+    calibration: Names = Field(default=(), max_length=2)
+    """LeRobot's calibration files, left arm first."""
     match: Match = Match()
 
     @model_validator(mode="after")
@@ -151,10 +166,17 @@ def _tables(embodiment: str) -> tuple[Path, list[dict[str, Any]]]:
         raise InputError(f"{path}: write each layout under [[layouts]].")
     own = [table | layout for layout in layouts]
     for layout in own:
-        if isinstance(layout.get("urdf"), str):
-            layout["urdf"] = str(path.absolute().parent / Path(layout["urdf"]).expanduser())
+        for key in layout.keys() & {"urdf", "calibration"}:
+            layout[key] = _beside(path, layout[key])
     bases = _tables(parent)[1] if parent else [{}]
     return path, [_extended(base, layout) for base in bases for layout in own]
+
+
+def _beside(file: Path, value: Any) -> Any:
+    """Resolves a path, or a list of paths, from the folder of the file that names it."""
+    if isinstance(value, list):
+        return [_beside(file, item) for item in value]
+    return str(file.absolute().parent / Path(value).expanduser()) if isinstance(value, str) else value
 
 
 def _extended(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from thinkworld_episodes.atomic import write_atomically
 
 # Part of every key, so that versions of this library never read each other's files.
 CACHE_VERSION = 2
@@ -47,9 +48,7 @@ def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:
         return json.loads(path.read_bytes())
     value = compute()
     with writing_in(path.parent):
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-            json.dump(value, draft)
-        Path(draft.name).replace(path)
+        write_atomically(path, json.dumps(value).encode())
     return value
 
 

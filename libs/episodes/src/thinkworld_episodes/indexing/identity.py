@@ -14,6 +14,7 @@ Paths and modification times enter none of them.
 
 import hashlib
 import json
+from array import array
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -40,6 +41,8 @@ class ContentDigests:
         self._hashes = {
             key: hashlib.sha256() for key in ("instructions", "state and actions", "wrist poses", "images")
         }
+        self.episodes = array("Q")
+        """One number for each episode: see `Source.episode_digests`."""
         self._stored = lru_cache(256)(_stored_digest)
 
     def add(self, episode: Episode, rows: NDArray[Any]) -> None:
@@ -54,10 +57,18 @@ class ContentDigests:
         self._add("state and actions", rows["actions"].astype("<f4").tobytes())
         self._add("wrist poses", _canonical_poses(rows["poses"]).tobytes())
         self._add("images", str(len(rows)).encode())
+        images = []
         for clip in episode.clips.values():
             column = clip.key if clip.kind == "parquet" else None
-            stored = self._stored(self._root / clip.path, column)
-            self._add("images", f"{clip.start:.3f} {stored}".encode())
+            images.append(f"{clip.start:.3f} {self._stored(self._root / clip.path, column)}")
+            self._add("images", images[-1].encode())
+        numbers = np.sort(np.c_[rows["state"], rows["actions"]] + 0, axis=1).astype("<f4")
+        if numbers.size and np.ptp(numbers, axis=0).any():
+            content = numbers.tobytes()
+        else:
+            keys = [clip.key for clip in episode.clips.values()]
+            content = json.dumps([len(rows), sorted(images), sorted(keys), list(episode.answers)]).encode()
+        self.episodes.append(int.from_bytes(hashlib.sha256(content).digest()[:8], "little"))
 
     def result(self) -> dict[str, str]:
         return {key: state.hexdigest()[:12] for key, state in self._hashes.items()}

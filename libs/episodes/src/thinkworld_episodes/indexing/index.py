@@ -10,6 +10,7 @@
 Only the first and the last are loaded, so opening costs time and memory by episodes, not frames.
 """
 
+import copy
 import json
 from collections.abc import Sequence
 from functools import lru_cache
@@ -48,6 +49,10 @@ class Record(NamedTuple):
     clips: dict[str, Clip]
     texts: Sequence[str]
     answers: Sequence[str]
+    breaks: Sequence[int]
+    """The ascending frames at which the history starts anew, after a stall or a camera's outage."""
+    image_frames: int | None
+    """Where the images end before the rows do: how many there are."""
 
 
 class Summary(BaseModel):
@@ -60,12 +65,17 @@ class Summary(BaseModel):
     """The reasons for skipping come first."""
     digests: dict[str, str] = {}
     """Of the content: see `identity.py`."""
+    dead_cameras: dict[str, str] = {}
+    """The fault of each camera that is black or frozen throughout."""
 
 
 class Index:
     def __init__(self, folder: Path, dtype: np.dtype[Any]) -> None:
         self.folder, self.dtype = folder, dtype
         self.version = folder.name
+        """Differs between any two indexes whose `rows` differ."""
+        self._stored_dtype = dtype
+        self._channels: dict[str, NDArray[np.intp]] = {}
         self._build = self.version, (folder / "summary.json").stat().st_mtime_ns
         self.summary = Summary.model_validate_json((folder / "summary.json").read_bytes())
         with (folder / "episodes.npz").open("rb") as file, np.load(file) as arrays:
@@ -74,6 +84,7 @@ class Index:
             self.draws: NDArray[np.float64] = arrays["draws"]
             """A number in [0, 1) that each episode's name fixes, for the validation split."""
             self.spans: dict[str, NDArray[np.int64]] = {target: arrays[target] for target in TARGETS}
+            self.digests: NDArray[np.uint64] = arrays["digests"]
             self._offsets = arrays["offsets"]
         rows, times, records, _ = (
             (folder / name).stat().st_size
@@ -87,11 +98,37 @@ class Index:
         return hash(self.version)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and other.folder == self.folder
+        return isinstance(other, Index) and (other.folder, other.version) == (self.folder, self.version)
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
-        size = self.dtype.itemsize
-        return np.frombuffer(self._read("rows.bin", start * size, stop * size), self.dtype)
+        size = self._stored_dtype.itemsize
+        stored = np.frombuffer(self._read("rows.bin", start * size, stop * size), self._stored_dtype)
+        if not self._channels:
+            return stored
+        rows = np.empty(len(stored), self.dtype)
+        for field in self.dtype.names or ():
+            rows[field] = (
+                stored[field][:, self._channels[field]] if field in self._channels else stored[field]
+            )
+        return rows
+
+    def first_states(self, frames: int = 5000) -> NDArray[np.float32]:
+        """`[frames or fewer, channels]`: enough of the state to tell its unit by."""
+        return self.rows(0, min(frames, int(self.starts[-1])))["state"]
+
+    def with_channels(self, embodiment: Embodiment, state: Sequence[int], actions: Sequence[int]) -> "Index":
+        """The same index, whose `rows` have these of its present channels, as `embodiment` names them."""
+        chosen = {"state": state, "actions": actions}
+        if all(list(wanted) == list(range(self.dtype[field].shape[0])) for field, wanted in chosen.items()):
+            return self
+        view = copy.copy(self)
+        view._channels = {
+            field: self._channels.get(field, np.arange(self.dtype[field].shape[0]))[list(wanted)]
+            for field, wanted in chosen.items()
+        }
+        view.dtype = row_type(embodiment, self.dtype["poses"].shape[0] > 0)
+        view.version = f"{self.folder.name} {[channels.tolist() for channels in view._channels.values()]}"
+        return view
 
     def times(self, start: int, stop: int) -> NDArray[np.float64]:
         """Mapped, not read: a binary search touches a few pages however long the video is."""
@@ -99,10 +136,8 @@ class Index:
 
     @lru_cache(2048)  # noqa: B019 - bounded, and an index is small
     def record(self, episode: int) -> Record:
-        name, clips, texts, answers = json.loads(
-            self._read("records.jsonl", *self._offsets[episode : episode + 2])
-        )
-        return Record(name, {camera: Clip(*clip) for camera, clip in clips.items()}, texts, answers)
+        name, clips, *rest = json.loads(self._read("records.jsonl", *self._offsets[episode : episode + 2]))
+        return Record(name, {camera: Clip(*clip) for camera, clip in clips.items()}, *rest)
 
     def names(self) -> list[str]:
         with (self.folder / "records.jsonl").open() as lines:

@@ -64,7 +64,7 @@ def remarks(episode: Episode, rows: NDArray[Any], layout: Layout) -> Iterator[Pr
         yield Problem("no caption" if episode.times is not None else "blank instruction", episode.name)
     if lost := int((~np.isfinite(rows["poses"]).all(axis=(1, 2))).sum()):
         cause = (
-            "joints outside the URDF's limits (check `joint_unit`)"
+            "joints outside the URDF's limits or in another unit (check `joint_unit` and `calibration`)"
             if layout.profile.arms
             else "lost or invalid poses"
         )

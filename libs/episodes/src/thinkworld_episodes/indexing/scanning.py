@@ -6,38 +6,56 @@ import os
 import shutil
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
 from tqdm import tqdm
 
+from thinkworld_episodes.atomic import atomic_folder
 from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.embodiments.layout import Layout
+from thinkworld_episodes.files import lfs_pointers
 from thinkworld_episodes.indexing.cache import cache_folder, digest, fingerprint, writing_in
+from thinkworld_episodes.indexing.checking import Checked, Checker
 from thinkworld_episodes.indexing.identity import ContentDigests
 from thinkworld_episodes.indexing.index import FLAGS, Index, Summary, row_type
-from thinkworld_episodes.indexing.labels import is_blank, label, remarks
-from thinkworld_episodes.readers.contract import Episode, Problem, Reader, Unusable
+from thinkworld_episodes.media.clips import read_clip
+from thinkworld_episodes.readers.contract import Problem, Reader
 
 # An outdated index may still serve a run that began before the dataset changed.
 KEEP_OUTDATED_SECONDS = 14 * 86400
 NAMED_PER_PROBLEM = 8
 
 
+def index_source(path: Path, reader: Reader, layout: Layout, config: SourceConfig) -> tuple[Layout, Index]:
+    """Opens a source's index, and gives the layout that holds once its data has been seen.
+
+    A camera that is black or frozen throughout is left out, unless the source's settings name it or no other
+    is alive.
+    """
+    index = open_index(path, reader, layout, config)
+    if dead := index.summary.dead_cameras:
+        can_go = not config.cameras and len(dead) < len(layout.embodiment.cameras)
+        if can_go or not len(index.draws):
+            layout = Layout(layout.profile, layout.contents, dead, tuple(dead) if can_go else ())
+            index = open_index(path, reader, layout, config)
+    layout.check_unit(index.first_states())
+    return layout, index
+
+
 def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig) -> Index:
     """The index of these files under these settings, built first if the cache has none."""
     profile = layout.profile
     choices = config.model_dump(include={"exclude", "require_instruction", "media", "recorded_by"})
-    settings = digest(path, reader.root, profile.model_dump(), choices)
-    files = fingerprint(reader.files()), fingerprint([profile.urdf] if profile.urdf else [])
-    folder = cache_folder() / "indexes" / settings / digest(settings, files)
+    settings = digest(path, reader.root, profile.model_dump(), choices, layout.dead_cameras)
+    files = fingerprint(reader.files()), fingerprint(filter(None, [profile.urdf, *profile.calibration]))
+    folder = cache_folder() / "indexes" / settings / digest(settings, files, layout.embodiment.cameras)
     dtype = row_type(layout.embodiment, bool(layout.wrists))
     if index := _whole_index(folder, dtype):
         return index
@@ -47,12 +65,18 @@ def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig)
             return index
         shutil.rmtree(folder, ignore_errors=True)
         _remove_outdated(folder.parent)
-        draft = folder.parent / "draft"
-        draft.mkdir()
         found = reader.scan(layout.keys, layout.embodiment.cameras)
         progress = tqdm(found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None)
-        _write(draft, _labelled(progress, layout, config), layout.embodiment.fps, reader.root)
-        draft.rename(folder)
+        checker = Checker(layout, config, partial(read_clip, reader.root, folder.name))
+        with atomic_folder(folder) as draft:
+            summary = _write(draft, checker.run(progress), layout.embodiment.fps, reader.root)
+            summary.dead_cameras = checker.cameras.dead()
+            if pointers := lfs_pointers(reader.files()):
+                summary.problems.insert(0, pointers)
+            summary.problems += layout.notes()
+            # A file name that is not UTF-8 could not be printed.
+            summary.problems = [line.encode(errors="replace").decode() for line in summary.problems]
+            (draft / "summary.json").write_text(json.dumps(summary.model_dump()))
     return Index(folder, dtype)
 
 
@@ -60,7 +84,7 @@ def _whole_index(folder: Path, dtype: np.dtype[Any]) -> Index | None:
     """None if there is none yet, or if a power cut or a cleaner of old files has left only a part."""
     try:
         index = Index(folder, dtype)
-    except (OSError, ValueError, EOFError, BadZipFile):
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile):
         return None
     with suppress(OSError):
         os.utime(folder)
@@ -69,40 +93,10 @@ def _whole_index(folder: Path, dtype: np.dtype[Any]) -> Index | None:
 
 def _remove_outdated(parent: Path) -> None:
     for folder in parent.iterdir():
-        if folder.name == "draft" or (
+        if folder.name.endswith(".partial") or (
             folder.is_dir() and folder.stat().st_mtime < time.time() - KEEP_OUTDATED_SECONDS
         ):
             shutil.rmtree(folder)
-
-
-def _labelled(
-    found: Iterable[Episode | Problem], layout: Layout, config: SourceConfig
-) -> Iterator[tuple[Episode, NDArray[Any]] | Problem]:
-    names = {f"episode {item}" if isinstance(item, int) else item for item in config.exclude}
-    patterns = [name for name in names if set(name) & set("*?[")]
-    unused = set(names)
-    for item in found:
-        if hits := ({item.name} & names) | {
-            pattern for pattern in patterns if fnmatchcase(item.name, pattern)
-        }:
-            unused -= hits
-            frames = item.listed_frames or item.length if isinstance(item, Episode) else item.skipped_frames
-            if frames is not None:
-                yield Problem("excluded", item.name, "", frames)
-        elif isinstance(item, Problem):
-            yield item
-        else:
-            try:
-                if config.require_instruction and is_blank(item):
-                    raise Unusable("blank instruction")
-                rows = label(item, layout)
-            except Unusable as fault:
-                yield fault.skip(item.name, item.listed_frames or max(0, item.length))
-            else:
-                yield item, rows
-                yield from remarks(item, rows, layout)
-    if unused:
-        yield Problem(f"`exclude` names no episode with {', '.join(sorted(unused))}")
 
 
 class _Tally:
@@ -124,15 +118,14 @@ class _Tally:
             self._kinds.items(), key=lambda item: (item[0][0], -item[1][0])
         ):
             more = f" and {count - len(names):,} more" if count > len(names) else ""
-            counted = f"{count:,} episode{'s' * (count > 1)}{'' if trains else ' skipped'}"
+            counted = "1 episode" if count == 1 else f"{count:,} episodes"
+            counted += "" if trains else " skipped"
             lines.append(f"{kind}: {counted}: {', '.join(names)}{more}" if names else kind)
-        # A file name that is not UTF-8 could not be printed.
-        return [line.encode(errors="replace").decode() for line in lines]
+        return lines
 
 
-def _write(
-    folder: Path, items: Iterable[tuple[Episode, NDArray[Any]] | Problem], fps: float, root: Path
-) -> None:
+def _write(folder: Path, items: Iterable[Checked | Problem], fps: float, root: Path) -> Summary:
+    """Writes every file of the index but its summary."""
     digests = ContentDigests(root)
     starts, offsets, draws = array("q", [0]), array("q", [0]), array("d")
     spans = {target: array("q") for target in FLAGS}
@@ -151,7 +144,7 @@ def _write(
                     summary.frames += item.skipped_frames
                     print(json.dumps([item.name, f"{item.kind}: {item.detail}".rstrip(": ")]), file=skipped)
                 continue
-            episode, rows = item
+            episode, rows, breaks = item
             digests.add(episode, rows)
             for target, flag in FLAGS.items():
                 able = np.zeros(len(rows) + 2, bool)
@@ -160,7 +153,14 @@ def _write(
             rows_file.write(rows.tobytes())
             if episode.times is not None:
                 times_file.write(episode.times.astype("<f8").tobytes())
-            record = [episode.name, episode.clips, episode.texts, episode.answers]
+            record = [
+                episode.name,
+                episode.clips,
+                episode.texts,
+                episode.answers,
+                breaks,
+                episode.image_frames,
+            ]
             offsets.append(offsets[-1] + records.write(json.dumps(record).encode() + b"\n"))
             starts.append(starts[-1] + len(rows))
             draws.append(_draw(episode.family or episode.name))
@@ -173,8 +173,9 @@ def _write(
     arrays: dict[str, Any] = {
         target: np.array(edges, np.int64).reshape(-1, 2) for target, edges in spans.items()
     }
+    arrays["digests"] = np.array(digests.episodes, np.uint64)
     np.savez(folder / "episodes.npz", starts=starts, offsets=offsets, draws=draws, **arrays)
-    (folder / "summary.json").write_text(json.dumps(summary.model_dump()))
+    return summary
 
 
 def _draw(family: str) -> float:

@@ -16,6 +16,17 @@ class Column(NamedTuple):
     names: tuple[str, ...] = ()
 
 
+class Vector(NamedTuple):
+    """A state or an action that a source assembles from several columns or slices."""
+
+    selections: tuple[str, ...]
+    """As an embodiment file writes them, such as `observation.state[0:7]`."""
+    names: tuple[str, ...]
+    """One for each channel."""
+    parts: Mapping[str, int]
+    """The width of each named part, such as "left_arm"."""
+
+
 @dataclass(frozen=True)
 class Contents:
     """What a source declares, known without reading its episodes."""
@@ -26,6 +37,13 @@ class Contents:
     """Height and width, where declared, by short name and in the source's order."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     robot_type: str = ""
+    state: Vector | None = None
+    actions: Vector | None = None
+    """These two apply where the embodiment does not choose. By default, the columns of the usual names."""
+    stored_cameras: tuple[str, ...] = ()
+    """Where the source renames its cameras: their original names, which an embodiment may use instead."""
+    absent_cameras: tuple[str, ...] = ()
+    """Those that the source declares but has no files of."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,10 @@ class Episode:
     """Episodes of one family fall on the same side of the validation split. By default, the name."""
     listed_frames: int | None = None
     """Where the source lists more frames than `length`."""
+    timestamps: NDArray[Any] | None = None
+    """`[length]` seconds at which the rows were really recorded. Windows across a stall are masked."""
+    image_frames: int | None = None
+    """Where the images end before the rows do: how many there are. The later rows feed no target."""
 
 
 class Problem(NamedTuple):

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field, ValidationError
 
 from thinkworld_episodes.errors import InputError
-from thinkworld_episodes.files import json_records, parse_json, read_text, with_suffix
-from thinkworld_episodes.readers.contract import Column, Contents, Problem
+from thinkworld_episodes.files import is_lfs_pointer, json_records, parse_json, read_text, with_suffix
+from thinkworld_episodes.readers.contract import Column, Problem
 from thinkworld_episodes.writer import BOOKKEEPING
 
 CAMERA_PREFIXES = ("observation.images.", "observation.image.", "observation.", "images.")
@@ -30,11 +30,17 @@ class Feature(BaseModel):
         return [side or 0 for side in ([self.shape] if isinstance(self.shape, int) else self.shape or [])]
 
     @property
+    def is_numeric(self) -> bool:
+        # GR00T's sets declare vectors by their pandas type.
+        is_vector = self.dtype == "object" and math.prod(self.sides) > 1
+        return is_vector or self.dtype.startswith(("float", "double", "int", "uint", "bool"))
+
+    @property
     def is_depth(self) -> bool:
         details = self.info or self.video_info or {}
         return bool(details.get("video.is_depth_map") or details.get("is_depth_map"))
 
-    def picture_size(self) -> tuple[int, int] | None:
+    def image_size(self) -> tuple[int, int] | None:
         sides = self.sides
         if len(sides) != 3:
             return None
@@ -70,21 +76,17 @@ class Info(BaseModel):
                 keys[key if short in keys else short] = key
         return keys
 
-    def contents(self) -> Contents:
-        cameras = {name: self.features[key].picture_size() for name, key in self.camera_keys().items()}
-        columns = {
+    def columns(self) -> dict[str, Column]:
+        return {
             key: feature.column()
             for key, feature in self.features.items()
-            if feature.dtype.startswith(("float", "double", "int", "uint", "bool")) and key not in BOOKKEEPING
+            if feature.is_numeric and key not in BOOKKEEPING
         }
-        return Contents(
-            f"lerobot-{self.codebase_version}", self.fps, cameras, columns, str(self.robot_type or "")
-        )
 
 
 def _flat(names: Any) -> list[str]:
     if isinstance(names, dict):
-        numbered = all(isinstance(place, int) for place in names.values())
+        numbered = all(isinstance(index, int) for index in names.values())
         return sorted(names, key=names.__getitem__) if numbered else _flat(list(names.values()))
     if isinstance(names, list):
         return [name for part in names for name in _flat(part)]
@@ -138,6 +140,8 @@ class Tables:
     def _rows(self, path: Path, key: str) -> list[dict[str, Any]]:
         if not path.exists():
             return []
+        if is_lfs_pointer(path):
+            return []  # The scan names every pointer.
         try:
             if path.suffix == ".parquet":
                 with pq.ParquetFile(path) as file:
@@ -145,7 +149,7 @@ class Tables:
                     rows = file.read(names, use_threads=False).to_pylist()
             else:
                 rows = [row for _, row in json_records(path)]
-        except (OSError, ValueError, pa.ArrowException) as error:
+        except (OSError, InputError, pa.ArrowException) as error:
             self.problems.append(Problem(f"meta/{path.relative_to(self._meta)} is unreadable: {error}"))
             return []
         whole = [row for row in rows if isinstance(row, dict) and isinstance(row.get(key), int)]

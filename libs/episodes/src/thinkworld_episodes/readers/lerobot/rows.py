@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from thinkworld_episodes.files import is_lfs_pointer
 from thinkworld_episodes.media import stills
 from thinkworld_episodes.readers.contract import Unusable
 
@@ -19,17 +20,21 @@ BOOKKEEPING = ("episode_index", "frame_index", "task_index", "timestamp")
 class RowFile:
     """Reading never fails: `fault` says why a file is of no use, and `take` why an episode is not."""
 
-    def __init__(self, root: Path, path: Path, widths: Mapping[str, int], pictures: Sequence[str]) -> None:
+    def __init__(
+        self, root: Path, path: Path, widths: Mapping[str, int], pictures: Sequence[str], task_column: str
+    ) -> None:
         self.path = path.relative_to(root).as_posix()
         self.fault: Unusable | None = None
         self.length = 0
         self._values: dict[str, NDArray[Any]] = {}
         self._broken: dict[str, NDArray[np.bool_]] = {}
         self._widths = widths
+        if is_lfs_pointer(path):
+            return  # It has no rows, and the scan names every pointer.
         try:
             with pq.ParquetFile(path) as file:
                 names = file.schema_arrow.names
-                wanted = {**dict.fromkeys(BOOKKEEPING, 1), **widths}
+                wanted = {**dict.fromkeys((*BOOKKEEPING, task_column), 1), **widths}
                 table = file.read([key for key in wanted if key in names], use_threads=False)
                 self.length = file.metadata.num_rows
                 for key in table.column_names:

@@ -1,4 +1,4 @@
-"""LeRobot datasets, versions 2.0, 2.1 and 3.0, with videos or with pictures in parquet."""
+"""Lists a LeRobot dataset's contents, and scans its episodes."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,17 +6,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import in_threads, walk, with_suffix
 from thinkworld_episodes.media.clips import Clip
-from thinkworld_episodes.readers.contract import Episode, Problem, Unusable
-from thinkworld_episodes.readers.lerobot_meta import Tables, instruction, read_info
-from thinkworld_episodes.readers.lerobot_rows import RowFile
-from thinkworld_episodes.readers.lerobot_videos import VideoFinder
-
-# Timestamps further than this from the declared rate make every one-second window noticeably wrong.
-RATE_TOLERANCE = 0.1
+from thinkworld_episodes.readers.contract import Contents, Episode, Problem, Unusable
+from thinkworld_episodes.readers.lerobot.meta import Tables, instruction, read_info
+from thinkworld_episodes.readers.lerobot.modality import (
+    ACTION_COLUMN,
+    STATE_COLUMN,
+    Modality,
+    grouped,
+    joined,
+    read_modality,
+    split_columns,
+)
+from thinkworld_episodes.readers.lerobot.rows import RowFile
+from thinkworld_episodes.readers.lerobot.videos import VideoFinder, has_videos
 
 
 def episode_name(number: int) -> str:
@@ -29,9 +38,56 @@ class LeRobotReader:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._info = read_info(root)
-        self._keys = self._info.camera_keys()
-        self.contents = self._info.contents()
         self._data = self._top_folder(self._info.data_path, "data")
+        self._notes: list[str] = []
+        declared = self._info.camera_keys()
+        # With no files of any camera, each episode names what it misses.
+        stored = {name: key for name, key in declared.items() if self._has_files(key)} or declared
+        try:
+            self._describe(read_modality(root), declared, stored)
+        except InputError as error:
+            self._notes = [f"meta/modality.json is not used until it is corrected: {error}"]
+            self._describe(Modality(), declared, stored)
+        for name in self.contents.absent_cameras:
+            self._notes.append(f"the camera {name} is declared but has no files, and is left out")
+
+    def _describe(self, modality: Modality, declared: dict[str, str], stored: dict[str, str]) -> None:
+        """Sets `contents`, and what the scan needs to read them. Raises if `modality` does not fit."""
+        info, columns, named = self._info, self._info.columns(), modality.camera_keys()
+        state = grouped(modality.state, "observation.state", columns)
+        actions = grouped(modality.action, "action", columns)
+        if not state and not columns.keys() & {"observation.state", "state"}:
+            state = joined(split_columns(STATE_COLUMN, columns), columns)
+        if not actions and not columns.keys() & {"action", "actions"}:
+            actions = joined(split_columns(ACTION_COLUMN, columns), columns)
+        for name, key in named.items():
+            if key not in info.features:
+                self._notes.append(
+                    f"meta/modality.json takes the camera {name} from {key}, which is not there"
+                )
+        cameras = {name: key for name, key in named.items() if key in stored.values()} or stored
+        self._keys = stored | cameras
+        self._task_column = modality.instruction_column() or "task_index"
+        self.contents = Contents(
+            f"lerobot-{info.codebase_version}",
+            info.fps,
+            {name: info.features[key].image_size() for name, key in cameras.items()},
+            columns,
+            str(info.robot_type or ""),
+            state=state,
+            actions=actions,
+            stored_cameras=tuple(stored),
+            absent_cameras=tuple(name for name in declared if name not in stored),
+        )
+
+    def _has_files(self, key: str) -> bool:
+        if self._info.features[key].dtype == "video":
+            return has_videos(self.root, self._info, key)
+        try:
+            files = (path for path in walk(self._data) if path.endswith(".parquet"))
+            return any(key in pq.read_schema(path).names for path in files)
+        except (OSError, pa.ArrowException):
+            return True  # The scan names the broken file.
 
     def _top_folder(self, template: str | None, default: str) -> Path:
         top = (template or default).split("/")[0]
@@ -42,20 +98,21 @@ class LeRobotReader:
             yield from walk(folder)
 
     def scan(self, columns: Sequence[str], cameras: Sequence[str]) -> Iterator[Episode | Problem]:
-        tables, videos = Tables(self.root), VideoFinder(self.root, self._info)
+        tables = Tables(self.root)
+        videos = VideoFinder(self.root, self._info, tables.episodes)
+        yield from map(Problem, self._notes)
         yield from tables.problems
         widths = {key: self.contents.columns[key].width for key in columns}
         keys = {camera: self._keys[camera] for camera in cameras}
         pictures = [key for key in keys.values() if self._info.features[key].dtype == "image"]
 
         def read(path: Path) -> list[tuple[int, Episode | Problem]]:
-            file = RowFile(self.root, path, widths, pictures)
+            file = RowFile(self.root, path, widths, pictures, self._task_column)
             named = None if self._info.is_v3 else re.search(r"episode_(\d+)", path.name)
             found: list[tuple[int, Episode | Problem]] = []
             for number, rows in file.episodes(int(named[1]) if named else None):
                 try:
                     found.append((number, self._episode(number, file, rows, keys, tables, videos)))
-                    found.extend((number, problem) for problem in self._check_clock(number, file, rows))
                 except Unusable as fault:
                     listed = tables.episodes.get(number, {}).get("length") or len(rows)
                     found.append((number, fault.skip(episode_name(number), listed)))
@@ -122,17 +179,30 @@ class LeRobotReader:
         if numbers is not None and (np.diff(numbers) != 1).any():
             raise Unusable("broken column", "frame_index has gaps or repeats")
         first = 0 if numbers is None else int(numbers[0])
-        clips = {}
+        clips, shown = {}, length
         for camera, key in keys.items():
             if self._info.features[key].dtype == "video":
                 data = (file.path, int(rows[0]), file.length)
-                clips[camera] = videos.clip(key, number, range(first, first + length), listed, data)
+                clips[camera], own = videos.clip(key, number, range(first, first + length), data)
+                shown = min(shown, own)
             elif (np.diff(rows) == 1).all():
                 clips[camera] = Clip("parquet", file.path, key, int(rows[0]))
             else:
                 raise Unusable("rows out of order", file.path)
-        texts, text_ids = self._texts(number, file.bookkeeping("task_index", rows), tables)
-        return Episode(episode_name(number), length, clips, texts, text_ids, columns)
+        task_ids = file.bookkeeping(self._task_column, rows)
+        if task_ids is None:
+            task_ids = file.bookkeeping("task_index", rows)
+        texts, text_ids = self._texts(number, task_ids, tables)
+        return Episode(
+            episode_name(number),
+            length,
+            clips,
+            texts,
+            text_ids,
+            columns,
+            timestamps=file.bookkeeping("timestamp", rows),
+            image_frames=shown if shown < length else None,
+        )
 
     @staticmethod
     def _texts(number: int, task_ids: NDArray[Any] | None, tables: Tables) -> tuple[list[str], Any]:
@@ -145,11 +215,3 @@ class LeRobotReader:
             return [default], 0
         tasks, text_ids = np.unique(task_ids, return_inverse=True)
         return [tables.tasks.get(int(task)) or default for task in tasks], text_ids
-
-    def _check_clock(self, number: int, file: RowFile, rows: NDArray[np.intp]) -> Iterator[Problem]:
-        stamps = file.bookkeeping("timestamp", rows)
-        if stamps is not None and stamps[-1] > stamps[0]:
-            rate = (len(rows) - 1) / float(stamps[-1] - stamps[0])
-            if abs(rate / self._info.fps - 1) > RATE_TOLERANCE:
-                kind = f"timestamps are not at {self._info.fps:g} fps (set `fps` if they are right)"
-                yield Problem(kind, episode_name(number), f"{rate:.3g} fps")

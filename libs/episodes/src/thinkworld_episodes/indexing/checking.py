@@ -1,0 +1,154 @@
+"""Checks what a reader finds: leaves out, labels and masks each episode, and says what was wrong."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from thinkworld_episodes.config import SourceConfig
+from thinkworld_episodes.embodiments.layout import Layout
+from thinkworld_episodes.files import in_threads
+from thinkworld_episodes.indexing.cameras import THUMBNAIL_SIDE, CameraTally, Outage, outages
+from thinkworld_episodes.indexing.clock import Clock, read_clock
+from thinkworld_episodes.indexing.index import FLAGS
+from thinkworld_episodes.indexing.labels import is_blank, label, remarks
+from thinkworld_episodes.media.clips import Clip
+from thinkworld_episodes.readers.contract import Episode, Problem, Unusable
+from thinkworld_episodes.types import Image
+
+# Timestamps further than this from the declared rate make every one-second window noticeably wrong.
+RATE_TOLERANCE = 0.1
+# Decoding is the dearest check, so a large source has its cameras checked in a sample of its episodes.
+ALL_CAMERAS_UNTIL, THEN_CAMERAS_EVERY = 300, 20
+# Each thread holds decoders and row groups of its own.
+THREADS = 2
+
+ReadFrames = Callable[[Clip, Sequence[float], int | None], list[Image]]
+
+
+class Checked(NamedTuple):
+    episode: Episode
+    rows: NDArray[Any]
+    breaks: list[int]
+    """The frames at which the history starts anew."""
+
+
+class Checker:
+    """Checks one source's episodes. `cameras` then holds what it saw of the cameras."""
+
+    def __init__(self, layout: Layout, config: SourceConfig, read_frames: ReadFrames) -> None:
+        self._layout, self._config, self._read_frames = layout, config, read_frames
+        self.cameras = CameraTally()
+
+    def run(self, found: Iterable[Episode | Problem]) -> Iterator[Checked | Problem]:
+        for item, rows, lost in in_threads(self._with_outages, self._labelled(found), THREADS):
+            if isinstance(item, Problem):
+                yield item
+                continue
+            if lost is not None:
+                self.cameras.add(item.length, lost)
+            yield from self._masked(item, rows, lost or [])
+
+    def _labelled(self, found: Iterable[Episode | Problem]) -> Iterator[tuple[Episode | Problem, Any, bool]]:
+        """Each item, an episode's rows, and whether its cameras are to be checked."""
+        count = 0
+        for item in _without_excluded(found, self._config.exclude):
+            if isinstance(item, Problem):
+                yield item, None, False
+                continue
+            try:
+                if self._config.require_instruction and is_blank(item):
+                    raise Unusable("blank instruction")
+                rows = label(item, self._layout)
+            except Unusable as fault:
+                yield fault.skip(item.name, item.listed_frames or max(0, item.length)), None, False
+                continue
+            # A fault in the sample is seldom alone, so from then on every episode is checked.
+            sampled = count < ALL_CAMERAS_UNTIL or count % THEN_CAMERAS_EVERY == 0 or self.cameras.any_lost
+            count += 1
+            yield item, rows, sampled and not item.answers
+
+    def _with_outages(
+        self, labelled: tuple[Episode | Problem, Any, bool]
+    ) -> tuple[Episode | Problem, Any, list[Outage] | None]:
+        episode, rows, sampled = labelled
+        if not sampled or isinstance(episode, Problem):
+            return episode, rows, None
+        found: list[Outage] = []
+        state = rows["state"][: episode.image_frames]
+        for camera, clip in episode.clips.items():
+            if camera not in self._layout.dead_cameras:
+                with suppress(OSError):  # Damage is reported, and replaced, when a window meets it.
+                    decode = partial(self._thumbnails, episode, clip)
+                    found += outages(camera, decode, state, self._layout.embodiment.fps)
+        return episode, rows, found
+
+    def _thumbnails(self, episode: Episode, clip: Clip, frames: list[int]) -> list[Image]:
+        wanted = frames if episode.times is None else episode.times[frames].tolist()
+        return self._read_frames(clip, wanted, THUMBNAIL_SIDE)
+
+    def _masked(
+        self, episode: Episode, rows: NDArray[Any], lost: list[Outage]
+    ) -> Iterator[Checked | Problem]:
+        layout, name, length = self._layout, episode.name, episode.length
+        shown = episode.image_frames or length
+        for outage in lost:
+            if outage.stop - outage.start == shown:
+                yield Problem(f"the camera {outage.camera} is {outage.fault}", name, "", length)
+                return
+        problems = list(remarks(episode, rows, layout))
+        for outage in lost:
+            _mask_frames(rows, outage.start, outage.stop)
+            kind = f"the camera {outage.camera} is {outage.fault} in some frames, which are masked"
+            problems.append(Problem(kind, name, f"frames {outage.start} to {outage.stop - 1}"))
+        if shown < length:
+            _mask_frames(rows, shown, length)
+            kind = "a video is one frame short, so the last row is masked and images may be a frame early"
+            problems.append(Problem(kind, name))
+        if layout.dead_cameras.get(layout.embodiment.cameras[0]) == "black":
+            rows["flags"] &= ~FLAGS["future"]
+        clock = read_clock(episode.timestamps, length, layout.embodiment.steps)
+        rows["flags"][~clock.steady] = 0
+        yield Checked(episode, rows, sorted({*clock.breaks, *(outage.stop for outage in lost)}))
+        yield from problems
+        yield from self._clock_problems(name, clock)
+
+    def _clock_problems(self, name: str, clock: Clock) -> Iterator[Problem]:
+        if not clock.steady.all():
+            where = (
+                f"before frame {clock.breaks[0]}" if clock.breaks else f"after frame {clock.steady.argmin()}"
+            )
+            yield Problem("the timestamps stall or jump, and the windows across that are masked", name, where)
+        if clock.period:
+            declared, used = self._layout.contents.fps, self._layout.embodiment.fps
+            if all(abs(1 / clock.period / fps - 1) > RATE_TOLERANCE for fps in (declared, used)):
+                kind = f"timestamps are not at {declared:g} fps (set `fps` if they are right)"
+                yield Problem(kind, name, f"{1 / clock.period:.3g} fps")
+
+
+def _mask_frames(rows: NDArray[Any], start: int, stop: int) -> None:
+    """These frames have no usable image, so no window begins at them and none has them as its future."""
+    rows["flags"][start:stop] = 0
+    rows["flags"][(start <= rows["future"]) & (rows["future"] < stop)] &= ~FLAGS["future"]
+
+
+def _without_excluded(
+    found: Iterable[Episode | Problem], exclude: Sequence[int | str]
+) -> Iterator[Episode | Problem]:
+    names = {f"episode {item}" if isinstance(item, int) else item for item in exclude}
+    patterns = [name for name in names if set(name) & set("*?[")]
+    unused = set(names)
+    for item in found:
+        hits = ({item.name} & names) | {pattern for pattern in patterns if fnmatchcase(item.name, pattern)}
+        unused -= hits
+        if not hits:
+            yield item
+        elif isinstance(item, Episode):
+            yield Problem("excluded", item.name, "", item.listed_frames or item.length)
+        elif item.skipped_frames is not None:
+            yield Problem("excluded", item.name, "", item.skipped_frames)
+    if unused:
+        yield Problem(f"`exclude` names no episode with {', '.join(sorted(unused))}")
