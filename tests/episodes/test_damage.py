@@ -69,12 +69,15 @@ def test_nothing_usable_is_reported_by_inspect_and_refused_by_open(make, tmp_pat
         open_source(root)
 
 
-def test_a_camera_that_was_not_downloaded_can_be_left_out(make, tmp_path):
-    root = make.lerobot(tmp_path)
-    shutil.rmtree(root / "videos/observation.images.wrist")
-    with pytest.raises(ValueError, match="missing video"):
-        open_source(root)
-    assert open_source(SourceConfig(path=root, cameras=["top"])).episodes == 3
+@pytest.mark.parametrize(("version", "images"), [("v3.0", "video"), ("v2.1", "video"), ("v3.0", "image")])
+def test_a_declared_camera_without_files_is_left_out(make, tmp_path, version, images):
+    root = make.lerobot(tmp_path, version, pictures=images)
+    make.edit_info(root, "observation.images.front", dtype=images, shape=[16, 96, 3])
+    source = open_source(root)
+    make.check_lerobot(source)
+    assert source.problems == ["the camera front is declared but has no files, and is left out"]
+    with pytest.raises(ValueError, match="declares the camera 'front' but has no files"):
+        open_source(SourceConfig(path=root, cameras=["front"]))
 
 
 def test_a_picture_that_fails_late_is_replaced_the_same_way_every_time(make, tmp_path, caplog):

@@ -108,8 +108,8 @@ def test_every_preset_is_valid():
 @pytest.mark.parametrize(
     ("robot", "width", "name", "hands", "why"),
     [
-        ("so100_follower", 6, "so101", 1, "set `urdf` and `joint_unit`"),
-        ("bi_so100_follower", 12, "so101", 2, "set `urdf` and `joint_unit`"),
+        ("so100_follower", 6, "so101", 1, "set `joint_unit`"),
+        ("bi_so100_follower", 12, "so101", 2, "set `joint_unit`"),
         ("bi_yam_follower", 14, "yam", 2, "set `urdf`"),
         ("aloha", 14, "aloha", 2, "no embodiment file"),
         ("widowx", 7, "widowx", 1, "no embodiment file"),

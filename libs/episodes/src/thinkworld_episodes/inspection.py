@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from thinkworld_episodes.config import TARGETS, SourceConfig
+from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.hub import TooLargeToFetch
 from thinkworld_episodes.opening import SourceLike, as_config, open_unchecked, refusal, survey
 from thinkworld_episodes.source import Source
@@ -41,6 +42,20 @@ class Inspection(BaseModel):
     summary: str = ""
     members: list["Inspection"] = Field(default_factory=list)
     """The datasets of a collection."""
+
+    def describe(self) -> str:
+        """The text that `thinkworld inspect` prints."""
+        episodes = "1 episode" if self.episodes == 1 else f"{self.episodes:,} episodes"
+        columns = [f"{name} ({width})" for name, width in self.columns.items()]
+        lines = [
+            self.summary,
+            f"Listed: {episodes}, {self.frames:,} frames",
+            f"Cameras: {', '.join(self.cameras) or 'none'}",
+            f"Columns: {', '.join(columns) or 'none'}",
+            "Problems:" if self.problems else "No problems.",
+            *(f"  {problem}" for problem in self.problems),
+        ]
+        return "\n".join(lines)
 
 
 def inspect_source(source: SourceLike) -> Inspection:
@@ -90,7 +105,7 @@ def _collection(name: str, parts: list[SourceConfig], notes: list[str]) -> Inspe
     for part in parts:
         try:
             members.append(inspect_source(part))
-        except ValueError as error:
+        except (InputError, OSError) as error:
             members.append(
                 Inspection(name=part.path, format="unknown", problems=[str(error)], summary=str(error))
             )
