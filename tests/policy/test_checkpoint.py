@@ -56,6 +56,12 @@ def copy(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "copy")
 
 
+def test_a_users_own_config_is_not_the_checkpoints(copy):
+    assert "config.json" in own_files(copy)
+    (copy / "config.json").write_text('{"password": "mine"}')
+    assert "config.json" not in own_files(copy)
+
+
 def test_whoever_may_read_the_folder_may_read_every_file(saved):
     assert len({path.stat().st_mode for path in saved.rglob("*") if path.is_file()}) == 1
 

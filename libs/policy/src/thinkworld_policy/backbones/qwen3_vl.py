@@ -33,7 +33,7 @@ def time_stamp(first: int, second: int, rate: float) -> str:
 
 @lru_cache(1024)
 def _size(height: int, width: int, cell: int, min_pixels: int, max_pixels: int) -> tuple[int, int]:
-    """Whole cells, with about the same aspect ratio and an area within the limits."""
+    """A height and width of whole cells, with about the same aspect ratio and an area within the limits."""
     area = round(height / cell) * round(width / cell) * cell**2
     scale, whole = 1.0, round
     if area > max_pixels:
@@ -112,7 +112,7 @@ class Qwen3VL(LlamaStyleBackbone):
         return torch.stack([tower.merger(hidden), *deep])
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
-        """The tower's Conv3d as the linear map that it is, which is many times faster."""
+        """Applies the tower's Conv3d as the linear map that it is, which is many times faster."""
         projection = self.vlm.model.visual.patch_embed.proj
         weight, side = projection.weight, projection.weight.shape[-1]
         if pixels.shape[1] == 1:  # A still image is a pair of equal frames.
@@ -129,7 +129,7 @@ class Qwen3VL(LlamaStyleBackbone):
         return self._in_merge_order(table[0].permute(1, 2, 0)).to(weight.dtype)
 
     def _in_merge_order(self, grid: Tensor) -> Tensor:
-        """`[rows, columns, ...]` to `[patches, ...]`, with the patches of each token next to each other."""
+        """Flattens `[rows, columns, ...]` to `[patches, ...]`, with the patches of each token next to each other."""
         merge = self.vlm.config.vision_config.spatial_merge_size
         return grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
 

@@ -11,7 +11,7 @@ from thinkworld_episodes import InputError
 from thinkworld_episodes.hub import HUB_ID
 
 MANIFEST, TOKENIZER = "thinkworld.json", "tokenizer.json"
-LEROBOT_CONFIG = "config.json"
+LEROBOT_CONFIG, LEROBOT_CONTENT = "config.json", b'{"type": "thinkworld"}\n'
 """It lets LeRobot's `--policy.path` find our plugin. Nothing of ours reads it."""
 VERSIONS = 1, 2
 _NETWORKS = ("backbone", "expert", "future_head")
@@ -22,7 +22,7 @@ _OURS = re.compile(
 
 
 def locate(source: str | Path, *, future_head: bool = True, weights: bool = True) -> Path:
-    """The folder of a checkpoint given as a folder, a run folder or a hub id. Only the parts asked for are fetched."""
+    """Finds a checkpoint's folder from a folder, a run folder or a hub id, and fetches only the parts asked for."""
     path = Path(source).expanduser()
     for folder in (path, path / "checkpoint"):
         if (folder / MANIFEST).is_file():
@@ -38,7 +38,7 @@ def locate(source: str | Path, *, future_head: bool = True, weights: bool = True
 
 
 def locate_whole(source: str | Path, *, future_head: bool = True, weights: bool = True) -> Path:
-    """`locate`, which also refuses a newer format and files that are missing or cut short."""
+    """As `locate`, but also refuses a newer format and files that are missing or cut short."""
     folder = locate(source, future_head=future_head, weights=weights)
     read_manifest(folder)
     networks = _NETWORKS if future_head else _NETWORKS[:-1]
@@ -53,7 +53,7 @@ def locate_whole(source: str | Path, *, future_head: bool = True, weights: bool 
 
 
 def require_hub(name: str | Path) -> None:
-    """Refuses at once a model that only a hub out of reach could give. A download would retry for half a minute."""
+    """Raises at once if a model needs the hub and it is out of reach. A download would retry for half a minute."""
     if Path(name).exists() or not HUB_ID.fullmatch(str(name)):
         return
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
@@ -73,7 +73,11 @@ def require_hub(name: str | Path) -> None:
 def own_files(folder: Path) -> list[str]:
     """The names of the checkpoint's files, among whatever else lies in its folder."""
     found = (path.relative_to(folder).as_posix() for path in [*folder.glob("*"), *folder.glob("*/*")])
-    return sorted(filter(is_own, found))
+    names = sorted(filter(is_own, found))
+    # An older checkpoint has none, so a file of this common name may be the user's.
+    if LEROBOT_CONFIG in names and (folder / LEROBOT_CONFIG).read_bytes() != LEROBOT_CONTENT:
+        names.remove(LEROBOT_CONFIG)
+    return names
 
 
 def is_own(name: str) -> bool:
@@ -104,7 +108,7 @@ def damaged(path: Path, cause: object) -> InputError:
 
 
 def first_line(cause: object) -> str:
-    """Of another library's error, whose message may be a page long or empty."""
+    """The first line of another library's error, whose message may be a page long or empty."""
     return next(iter(str(cause).strip().splitlines()), type(cause).__name__)
 
 

@@ -21,6 +21,7 @@ from thinkworld_policy.backbones import BUILT_IN, Backbone, backbone_class, open
 from thinkworld_policy.backbones.pretrained import CONFIG, write_folder
 from thinkworld_policy.checkpoint.folders import (
     LEROBOT_CONFIG,
+    LEROBOT_CONTENT,
     MANIFEST,
     TOKENIZER,
     damaged,
@@ -55,7 +56,7 @@ def save_model(model: ThinkWorld, folder: str | Path) -> None:
             model.processor.motion_tokenizer.save_pretrained(partial / "motion_tokenizer")
             (partial / TOKENIZER).write_text(model.processor.vocabulary.tokenizer.to_str(), encoding="utf-8")
             (partial / MANIFEST).write_text(model.manifest.model_dump_json(indent=1), encoding="utf-8")
-            (partial / LEROBOT_CONFIG).write_text('{"type": "thinkworld"}\n', encoding="utf-8")
+            (partial / LEROBOT_CONFIG).write_bytes(LEROBOT_CONTENT)
     except SafetensorError as error:
         raise OSError(f"Cannot write {folder} ({error}): free some disk space.") from error
 
@@ -113,7 +114,8 @@ def load_model(
         stored = tokenizer.get_vocab_size()
         vocabulary = Vocabulary(tokenizer, motion_tokenizer.vocab_size)
     with nullcontext() if weights else torch.device("meta"):
-        with _blaming(folder / "backbone"):
+        # An error in the user's own class is not the checkpoint's fault, and keeps its traceback.
+        with _blaming(folder / "backbone") if kind is None else nullcontext():
             vlm = open_backbone(folder.resolve() / "backbone", kind, weights=weights, dtype=dtype, exact=True)
         expert = _network(ActionExpert, ExpertConfig, folder / "expert", weights)
         head = (
@@ -152,7 +154,7 @@ def _network(kind: Any, config: type[BaseModel], folder: Path, weights: bool) ->
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
-    """transformers and tokenizers meet a wrong file with errors of any type."""
+    """Reports any error as damage to `path`, since transformers and tokenizers raise all types for a wrong file."""
     try:
         yield
     except ValidationError as error:

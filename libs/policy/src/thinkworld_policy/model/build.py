@@ -125,6 +125,7 @@ def _build(
 
 
 def _derive(config: Config, **sizes: int) -> Config:
+    """Fills in the sizes that follow from the other parts, and refuses a setting that contradicts them."""
     for name, size in sizes.items():
         if name in config.model_fields_set and getattr(config, name) != size:
             raise InputError(

@@ -323,7 +323,7 @@ class ThinkWorld(nn.Module):
         self.merge_lora()
 
     def add_lora(self, rank: int) -> list[nn.Parameter]:
-        """Adds LoRA adapters to the language model's linear layers, and returns their parameters."""
+        """Adds LoRA adapters to the language model's linear layers, and returns their parameters. It needs peft."""
         from peft import LoraConfig, get_peft_model  # Slow to import.
 
         language = self.backbone.language
