@@ -79,6 +79,11 @@ def test_ten_settling_steps_with_an_open_hand_then_the_declared_gripper(name, op
     assert not simulator.robots[0].gripper.current_action.any()
 
 
+def test_a_policy_trained_under_the_wrong_gripper_convention_gets_no_score():
+    with pytest.raises(ValueError, match="would be inverted"):
+        run({"action_names": (*POSE, "gripper_open")}, grip=(-1, 1))
+
+
 @pytest.mark.parametrize(("fps", "times"), [(20, [0, 0.1, 0.2]), (10, [0, 0.2, 0.4])])
 def test_the_clock_runs_as_in_training_and_the_simulator_at_20_hz(fps, times):
     seen, simulator = run({"fps": fps}, max_steps=6)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 def expert_action(task: str, observation: NDArray[np.float64]) -> NDArray[np.float32]:
     """Returns the action of `task`'s expert, `[4]` from -1 to 1, for Meta-World's observation, `[39]`."""
+    action: NDArray[np.floating]
     if task == "bin-picking":
         action = _pick_from_bin(observation)
     else:
