@@ -191,6 +191,8 @@ class Backbone(nn.Module, ABC):
         keys, values = self.prefill_embeddings(inputs, positions, packing, prompts.mask)
         return KVCache(keys, values, prompts.mask[:, None], prompts.positions.amax((0, 2))[:, None] + 1)
 
+    read = prefill  # Its name in the manual of 0.2.0.
+
     def prefill_embeddings(
         self, inputs: Tensor, positions: Tensor, packing: Packing, real: Tensor
     ) -> tuple[list[Tensor], list[Tensor]]:

@@ -110,7 +110,7 @@ class DinoTower(nn.Module):
     def _entries(self, frames: Tensor) -> list[tuple[Tensor, Tensor]]:
         kind = frames.shape[1:], frames.device, self.model.dtype, self.equal_batches
         contents = frames.contiguous().cpu().numpy()
-        keys = [(hashlib.sha256(content).digest(), kind) for content in contents]
+        keys: list[Hashable] = [(hashlib.sha256(content).digest(), kind) for content in contents]
         found = {key: entry for key in keys if (entry := self._cache.pop(key, None)) is not None}
         if missing := {key: index for index, key in enumerate(keys) if key not in found}:
             found.update(zip(missing, self._encode(frames[list(missing.values())]), strict=True))

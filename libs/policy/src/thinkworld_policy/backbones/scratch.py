@@ -89,7 +89,7 @@ def _dino_vlm(config: ScratchConfig, tokenizer: Tokenizer, tower: DinoTower) -> 
 
     decoder = Qwen3ForCausalLM(Qwen3Config(**_decoder_fields(config, tokenizer)))
     backbone = dino_vlm.DinoVLM(
-        decoder, tower, [tokenizer.token_to_id(mark) for mark in dino_vlm.STATE_MARKS]
+        decoder, tower, [tokenizer.get_vocab()[mark] for mark in dino_vlm.STATE_MARKS]
     )
     _initialise(decoder)
     for projector in backbone.views, backbone.history:

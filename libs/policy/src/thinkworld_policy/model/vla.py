@@ -267,6 +267,8 @@ class ThinkWorld(nn.Module):
             imagined = self.future_head(query_states.unflatten(0, (-1, self.manifest.future_queries)))
         return SuffixOutput(hidden, log_probs, imagined.float())
 
+    read, respond = prefill, forward_suffix  # Their names in the manual of 0.2.0.
+
     # What a trainer does before and after a stage
 
     def vlm_parameters(self) -> list[nn.Parameter]:

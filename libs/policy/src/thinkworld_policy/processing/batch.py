@@ -206,8 +206,8 @@ def to_device(value: T, device: torch.device) -> T:
     moved: Any = value
     if isinstance(value, Tensor):
         moved = value.to(device, non_blocking=True)
-    elif type(value) is tuple:
-        moved = tuple(to_device(item, device) for item in value)
+    elif type(value) is tuple:  # Named tuples hold only numbers.
+        moved = tuple(to_device(item, device) for item in moved)
     elif is_dataclass(value) and not isinstance(value, type):
         moved = replace(value, **{f.name: to_device(getattr(value, f.name), device) for f in fields(value)})
     return moved
