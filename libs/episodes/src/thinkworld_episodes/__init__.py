@@ -7,7 +7,7 @@ from thinkworld_episodes.inspection import Inspection, inspect_source
 from thinkworld_episodes.opening import open_source, open_sources
 from thinkworld_episodes.sampling.history import history_indices
 from thinkworld_episodes.sampling.mixture import Mixture, wrist_paths
-from thinkworld_episodes.sampling.scale import Scale, Statistics
+from thinkworld_episodes.sampling.scale import ActionChannel, Scale, Statistics
 from thinkworld_episodes.sampling.statistics import training_statistics
 from thinkworld_episodes.sheet import contact_sheet
 from thinkworld_episodes.source import Source
@@ -17,6 +17,7 @@ from thinkworld_episodes.writer import LeRobotWriter
 
 __all__ = [
     "TARGETS",
+    "ActionChannel",
     "Embodiment",
     "Image",
     "InputError",
