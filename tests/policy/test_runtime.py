@@ -37,16 +37,16 @@ def test_named_state_channels_may_come_in_any_order(model, make_sample):
     np.testing.assert_array_equal(Policy(model).infer(named), Policy(model).infer(observation))
 
 
-PICTURE = np.zeros((32, 32, 3), np.uint8)
+IMAGE = np.zeros((32, 32, 3), np.uint8)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"images": {"wrist": PICTURE}}, "trained with"),
-        ({"images": {"front": PICTURE, "wirst": PICTURE}}, "wirst"),
-        ({"images": {"front": PICTURE / 255}}, "uint8"),
-        ({"images": {"front": PICTURE.T}}, r"\[3, 32, 32\]"),
+        ({"images": {"wrist": IMAGE}}, "trained with"),
+        ({"images": {"front": IMAGE, "wirst": IMAGE}}, "wirst"),
+        ({"images": {"front": IMAGE / 255}}, "uint8"),
+        ({"images": {"front": IMAGE.T}}, r"\[3, 32, 32\]"),
         ({"state": None}, "no state"),
         ({"state": np.zeros(4)}, "needs 3 numbers"),
         ({"state": np.array([0, np.nan, 0])}, "elbow"),
@@ -82,16 +82,16 @@ def test_an_untrained_expert_does_not_act(make_model):
 def test_cached_history_features_change_nothing_and_stay_bounded(model, make_sample, monkeypatch):
     observations = [make_sample(seed, history=0).observation for seed in range(10)]
     policy, stateless = Policy(model), Policy(model)
-    encoded, see = [], policy._actor.encode_images
-    monkeypatch.setattr(policy._actor, "see", lambda pictures: encoded.extend(pictures) or see(pictures))
+    encoded, encode = [], policy._actor.encode_images
+    monkeypatch.setattr(policy._actor, "encode_images", lambda images: encoded.extend(images) or encode(images))
     for step, observation in enumerate(observations):
         history = tuple(earlier.images["front"] for earlier in observations[max(0, step - 4) : step])
         encoded.clear()
         np.testing.assert_array_equal(
             policy.infer(observation), stateless.infer(replace(observation, history=history))
         )
-    assert [len(picture.frames) for picture in encoded] == [1, 1, 2], "the two views, and one new pair"
-    assert len(policy._episodes[0].seen) == 3
+    assert [len(image.frames) for image in encoded] == [1, 1, 2], "the two views, and one new pair"
+    assert len(policy._episodes[0].features) == 3
 
 
 def test_a_callers_own_history_may_be_overwritten_in_place(model, make_sample):
@@ -157,7 +157,7 @@ def test_the_whole_call_traces_as_one_graph_that_never_waits_for_the_device(make
     assert not {"item", "tolist", "nonzero", "cpu"} & set(operations)
 
 
-def test_pictures_are_shrunk_as_the_readers_shrank_them(make_model, make_sample):
+def test_images_are_shrunk_as_the_readers_shrank_them(make_model, make_sample):
     model, small = make_model(), make_sample(history=0, size=(16, 16)).observation
     large = replace(
         small, images={name: image.repeat(4, 0).repeat(4, 1) for name, image in small.images.items()}

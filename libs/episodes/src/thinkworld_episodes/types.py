@@ -16,6 +16,11 @@ JointUnit = Literal["rad", "deg", "normalized", "ticks", "legacy_deg"]
 "legacy_deg" the degrees of LeRobot's earlier SO-100 calibration, whose zero is the stretched arm."""
 
 
+def default_execute_steps(steps: int) -> int:
+    """How many of a chunk's `steps` are executed before the next chunk by default: half, as in the paper."""
+    return max(1, steps // 2)
+
+
 class Embodiment(BaseModel):
     """A body as one dataset records it. A checkpoint stores it as the contract with the robot."""
 
@@ -49,8 +54,8 @@ class Embodiment(BaseModel):
 
     @property
     def execute_steps(self) -> int:
-        """How many steps of a chunk are executed before the next one by default: half, as in the paper."""
-        return max(1, self.steps // 2)
+        """How many steps of a chunk are executed before the next one by default."""
+        return default_execute_steps(self.steps)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from thinkworld_policy.checkpoint.manifest import StageRecord as StageRecord
     from thinkworld_policy.checkpoint.storage import load_model as load_model
     from thinkworld_policy.checkpoint.storage import save_model as save_model
+    from thinkworld_policy.inference.planning import Plan as Plan
     from thinkworld_policy.inference.runtime import Policy as Policy
     from thinkworld_policy.model.build import ModelConfig as ModelConfig
     from thinkworld_policy.model.build import build_model as build_model
@@ -43,6 +44,7 @@ _NAMES = {
     "checkpoint.storage": ("load_model", "save_model"),
     "model.vla": ("ForwardPass", "ThinkWorld"),
     "processing.processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),
+    "inference.planning": ("Plan",),
     "inference.runtime": ("Policy",),
     "model.generation": ("Thoughts", "score", "think"),
 }

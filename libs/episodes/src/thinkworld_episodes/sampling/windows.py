@@ -1,6 +1,6 @@
 """The windows of a source that lie in one split and feed at least one needed target."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ Split = Literal["train", "validation"]
 
 
 def in_split(source: Source, fraction: float, split: Split) -> NDArray[np.bool_]:
-    """Which episodes a split has. Their names decide, not the seed or their order.
+    """Marks the episodes of a split, `[episodes]`. Their names decide, not the seed or their order.
 
     A source with two or more episodes has at least one on each side, and a single episode trains.
     """
@@ -25,13 +25,32 @@ def in_split(source: Source, fraction: float, split: Split) -> NDArray[np.bool_]
 
 
 class Windows:
-    """Numbers the windows from 0, through spans of consecutive frames: memory goes by episodes."""
+    """Numbers the windows from 0, through spans of consecutive frames: memory grows with the episodes.
 
-    def __init__(self, source: Source, needs: Collection[str], fraction: float, split: Split) -> None:
+    Args:
+        source: The dataset.
+        needs: A window counts if it feeds one of these targets.
+        fraction: The share of the episodes that is held out.
+        split: Which side of that split to use.
+        episodes: The numbers of the episodes to use, in place of a split.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        needs: Collection[str],
+        fraction: float,
+        split: Split,
+        episodes: Sequence[int] | None = None,
+    ) -> None:
+        if episodes is None:
+            chosen = in_split(source, fraction, split)
+        else:
+            chosen = np.isin(np.arange(source.episodes), episodes)
         starts = self._starts = source.index.starts
         wanted = [source.index.spans[target] for target in source.targets if target in needs]
         spans = np.concatenate([np.empty((0, 2), np.int64), *wanted])
-        spans = spans[in_split(source, fraction, split)[np.searchsorted(starts, spans[:, 0], "right") - 1]]
+        spans = spans[chosen[np.searchsorted(starts, spans[:, 0], "right") - 1]]
         spans = spans[np.argsort(spans[:, 0])]
         # Spans of different targets overlap, so each keeps only what no earlier one covers.
         firsts = np.maximum(spans[:, 0], np.r_[0, np.maximum.accumulate(spans[:, 1])][:-1])
@@ -43,6 +62,7 @@ class Windows:
         return int(self._before[-1])
 
     def row(self, window: int) -> int:
+        """The index's row at which the window starts."""
         span = self._before.searchsorted(window, "right") - 1
         return int(self._firsts[span] + window - self._before[span])
 

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, field_validator
 
 from future_imagination import TargetConfig
-from thinkworld_episodes import Embodiment, MixtureConfig, Source, Statistics
+from thinkworld_episodes import Embodiment, InputError, MixtureConfig, Source, Statistics
 from thinkworld_episodes.sampling.windows import in_split
 from thinkworld_policy.processing.processor import PromptConfig
 
@@ -84,6 +84,19 @@ class Manifest(_Record):
             vlm_changed |= "vlm" in record.trained
         # The expert may have been trained by a version 1 run, which left no record.
         return vlm_changed and bool(self.acts_for)
+
+    def robot(self, name: str | None = None) -> Embodiment:
+        """Gives the embodiment that a policy acts for: the one named, else the default, else the only one."""
+        if not self.acts_for:
+            raise InputError(
+                "This checkpoint's expert is untrained: run action_sft or post_train on robot data first."
+            )
+        if name is None:
+            name = self.acts_for[0] if len(self.acts_for) == 1 else self.default_embodiment
+        if name is None or name not in self.acts_for:
+            robots = ", ".join(self.acts_for)
+            raise InputError(f"This checkpoint acts for {robots}: name one of them as the embodiment.")
+        return self.embodiments[name]
 
     def with_stage(self, record: StageRecord) -> Self:
         """Returns a copy whose history ends with `record`."""

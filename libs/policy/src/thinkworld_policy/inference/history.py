@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from thinkworld_episodes import Embodiment, Image, InputError, Observation, history_indices
 
 
@@ -10,32 +12,42 @@ class History:
 
     def __init__(self, embodiment: Embodiment, limit: int) -> None:
         self._embodiment, self._limit = embodiment, limit
-        self._encoden: list[tuple[float, Image]] = []
+        self._frames: list[tuple[float, Image]] = []
 
     def recall(self, observation: Observation) -> Observation:
-        """The observation with its time and its history, unless it brings its own."""
-        now = self._time(observation)
-        shape = observation.images[self._embodiment.cameras[0]].shape
-        if self._encoden and self._encoden[-1][1].shape != shape:
+        """Adds the time and the history to an observation, unless it brings its own."""
+        now, shape = self._time(observation), self._main_view(observation).shape
+        if self._frames and self._frames[-1][1].shape != shape:
             raise InputError(
                 f"The main camera's size changed to {list(shape)}: call reset() between episodes."
             )
         frames = observation.history or tuple(frame for _, frame in self._pick(now))
         return replace(observation, history=frames, time=now)
 
+    def recall_again(self, observation: Observation) -> Observation:
+        """Like `recall`, but the observation that was last remembered gets the history that it had then."""
+        if observation.time is None and self._frames:
+            time, frame = self._frames[-1]
+            if np.array_equal(frame, self._main_view(observation)):
+                observation = replace(observation, time=time)
+        return self.recall(observation)
+
     def remember(self, observation: Observation) -> None:
+        """Stores a copy of the main view, since camera drivers reuse their buffers."""
         now = self._time(observation)
-        # Camera drivers reuse their buffers.
-        self._encoden = [*self._pick(now), (now, observation.images[self._embodiment.cameras[0]].copy())]
+        self._frames = [*self._pick(now), (now, self._main_view(observation).copy())]
+
+    def _main_view(self, observation: Observation) -> Image:
+        return observation.images[self._embodiment.cameras[0]]
 
     def _pick(self, now: float) -> list[tuple[float, Image]]:
-        times = [time for time, _ in self._encoden]
+        times = [time for time, _ in self._frames]
         return [
-            self._encoden[i] for i in history_indices(times, now, self._embodiment.history_rate, self._limit)
+            self._frames[i] for i in history_indices(times, now, self._embodiment.history_rate, self._limit)
         ]
 
     def _time(self, observation: Observation) -> float:
-        last = self._encoden[-1][0] if self._encoden else None
+        last = self._frames[-1][0] if self._frames else None
         if observation.time is None:
             return 0.0 if last is None else last + self._embodiment.execute_steps / self._embodiment.fps
         if last is not None and observation.time < last:

@@ -13,15 +13,17 @@ from torch import Tensor
 
 from action_expert import continuation
 from action_expert.packing import pack_linears
-from thinkworld_episodes import Embodiment, Image, InputError, Observation
-from thinkworld_policy.checkpoint.folders import first_line, locate
-from thinkworld_policy.checkpoint.manifest import Manifest
+from future_imagination import FutureHead
+from thinkworld_episodes import Image, InputError, Observation
+from thinkworld_policy.backbones import Backbone
+from thinkworld_policy.checkpoint.folders import first_line, locate, locate_whole
 from thinkworld_policy.checkpoint.storage import load_manifest, load_model
 from thinkworld_policy.inference.actor import Actor
 from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.inference.history import History
+from thinkworld_policy.inference.planning import Plan, plan
 from thinkworld_policy.model.vla import ThinkWorld, has_bf16
-from thinkworld_policy.processing.prompt import Picture, Prompt
+from thinkworld_policy.processing.prompt import VisionInput, Prompt
 
 _LARGE_BYTES = 200_000_000
 """A smaller backbone gains nothing from BF16, nor enough from compiling to make up for the wait."""
@@ -31,12 +33,20 @@ _LARGE_BYTES = 200_000_000
 class _Episode:
     history: History
     rng: np.random.Generator
-    seen: dict[tuple[int, ...], tuple[Picture, Tensor]] = field(default_factory=dict)
-    """Features of history pictures, by the identity of their frames, which the entry keeps alive."""
+    features: dict[tuple[int, ...], tuple[VisionInput, Tensor]] = field(default_factory=dict)
+    """Features of history images, by the identity of their frames, which the entry keeps alive."""
 
 
 class Policy:
-    """Acts for one embodiment. It writes no CoD, imagines nothing and computes no logits."""
+    """Acts for one embodiment. `infer` writes no CoD, imagines nothing and computes no logits.
+
+    Args:
+        model: A model on its device. `from_pretrained` loads one and prepares it for speed.
+        embodiment: The robot's name, needed if the model acts for several and has no default.
+        seed: Of the flow noise, which restarts with each episode.
+        graphs: On a GPU, replay calls as CUDA graphs.
+        compiled: With graphs, also compile the layers.
+    """
 
     def __init__(
         self,
@@ -48,9 +58,12 @@ class Policy:
         compiled: bool = False,
     ) -> None:
         self.model, self.seed = model, seed
-        self.embodiment = _choose(model.manifest, embodiment)
+        self.embodiment = model.manifest.robot(embodiment)
         self._actor = Actor(model, graphs=graphs, compiled=compiled)
         self._episodes: list[_Episode] = []
+        self._keeps_history = True
+        self._source: str | Path | None = None
+        """Where the future head can be loaded from."""
 
     @classmethod
     def from_pretrained(
@@ -62,30 +75,46 @@ class Policy:
         precision: Literal["auto", "bf16", "fp32"] = "auto",
         seed: int = 0,
         eager: bool = False,
+        backbone: type[Backbone] | str | None = None,
     ) -> "Policy":
-        """From a checkpoint folder or hub id. Name the embodiment if it was trained on several robots.
+        """Loads a policy.
 
-        On a GPU the call is compiled and replayed as CUDA graphs, unless `eager`.
+        Args:
+            source: A checkpoint folder, a run folder or a hub id.
+            embodiment: The robot's name, needed if the checkpoint acts for several and has no default.
+            device: By default `cuda` if there is a GPU, and otherwise `cpu`.
+            precision: `auto` is BF16 for a large model on hardware that has it, and otherwise FP32.
+            seed: Of the flow noise, which restarts with each episode.
+            eager: On a GPU, do not compile the call or replay it as CUDA graphs.
+            backbone: The class, or its `module:Name`, for a checkpoint with a backbone from outside ThinkWorld.
         """
         if precision not in ("auto", "bf16", "fp32"):
             raise InputError(f"The precision is {precision!r}: use auto, bf16 or fp32.")
         where = _device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         folder = locate(source, future_head=False)
-        _choose(load_manifest(folder), embodiment)
+        load_manifest(folder).robot(embodiment)  # A wrong name is refused before the weights are read.
         large = sum(path.stat().st_size for path in folder.glob("backbone/*.safetensors")) > _LARGE_BYTES
         bf16 = large and has_bf16(where) if precision == "auto" else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
-        model = for_inference(load_model(folder, future_head=False, dtype=dtype), where, dtype)
-        return cls(model, embodiment, seed=seed, graphs=not eager, compiled=large)
+        model = load_model(folder, backbone=backbone, future_head=False, dtype=dtype)
+        policy = cls(for_inference(model, where, dtype), embodiment, seed=seed, graphs=not eager, compiled=large)
+        policy._source = Path(source).expanduser().absolute() if Path(source).expanduser().exists() else source
+        return policy
 
     @property
     def path(self) -> str:
         """How calls are executed, such as `cuda:0, bfloat16, compiled, CUDA graphs`."""
         return self._actor.path
 
-    def fork(self) -> "Policy":
-        """A policy with the same weights and its own history. Forks may be called from different threads."""
+    def fork(self, *, history: bool = True) -> "Policy":
+        """Makes a policy with the same weights and its own episode. Forks may be called from different threads.
+
+        Args:
+            history: False makes one that remembers no frames, for callers that do not mark their episodes. It
+                acts on the current views, and on any history that an observation brings.
+        """
         other = copy.copy(self)
+        other._keeps_history = history
         other.reset()
         return other
 
@@ -97,8 +126,8 @@ class Policy:
             self._episodes[index] = self._new_episode()
 
     def warm_up(self, observation: Observation) -> None:
-        """Compiles and captures what calls with pictures of this size need. Otherwise the first call does."""
-        observation = checked(observation, self.embodiment, self.model.manifest.max_side)
+        """Compiles and captures what calls with images of this size need. Otherwise the first call does."""
+        observation = checked(observation, self.embodiment, self.model.manifest)
         sizes = frozenset((name, image.shape) for name, image in observation.images.items())
         with self._actor.lock:
             if self._actor.graphs and sizes not in self._actor.warm:
@@ -110,30 +139,74 @@ class Policy:
     def infer(
         self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
     ) -> NDArray[np.float32]:
-        """`[steps, channels]` in native units, in the order of `embodiment.action_names`.
+        """Predicts the next chunk of actions, and adds the observation to the episode's history.
 
-        For real-time chunking, `remaining` is the part of the last chunk that had not been executed when the
-        observation was taken, and `committed` is how many of its steps will be executed before the reply.
+        Args:
+            observation: The current images, instruction and state, in the training data's units.
+            remaining: For real-time chunking, the `[steps left, channels]` of the last chunk that had not been
+                executed when the observation was taken.
+            committed: How many steps of `remaining` will be executed before the reply. The new chunk keeps them.
+
+        Returns:
+            `[steps, channels]` in native units, in the order of `embodiment.action_names`.
+
+        Raises:
+            InputError: If the observation could be misread. The episode is then as it was before the call.
         """
-        earlier = None if remaining is None else checked_actions(remaining, self.embodiment)[None]
+        earlier = None if remaining is None else checked_actions(remaining, self.embodiment)
+        if not isinstance(committed, int | np.integer) or committed < 0:
+            raise InputError(f"committed is {committed!r}: give a number of steps, 0 or more.")
         return self._infer([observation], earlier, committed)[0]
 
     def infer_batch(self, observations: Sequence[Observation]) -> NDArray[np.float32]:
-        """`[n, steps, channels]`. The `i`-th observation of each call belongs to the `i`-th episode."""
+        """Predicts `[n, steps, channels]`. The `i`-th observation of each call belongs to the `i`-th episode."""
         return self._infer(observations, None, 0)
+
+    def imagine(self, observation: Observation, *, seed: int | None = None) -> Plan:
+        """Writes a CoD for a live observation, and imagines the future that it leads to.
+
+        It sees the episode's history (the first episode's, in a batch) but does not add to it, so the actions are
+        the same with and without this call. The first call loads the future head.
+
+        Args:
+            observation: As for `infer`.
+            seed: Of the CoD's sampling. By default the policy's.
+
+        Raises:
+            InputError: If the model was never taught to write CoDs.
+        """
+        model = self.model
+        if not model.manifest.thinks:
+            raise InputError("This model writes no CoD: use one whose VLM SFT had wrist poses.")
+        observation = checked(observation, self.embodiment, model.manifest)
+        with self._actor.lock, self._actor.on_device(), self._actor.uncompiled():
+            if self._episodes:
+                observation = self._episodes[0].history.recall_again(observation)
+            prompt = model.processor.prompt(observation, self.embodiment)
+            self._load_future_head()
+            return plan(model, prompt, self.embodiment, self.seed if seed is None else seed)
+
+    def _load_future_head(self) -> None:
+        if self._source is None or self.model.has_future_head:
+            return
+        folder = locate_whole(self._source)
+        if load_manifest(folder) != self.model.manifest:
+            raise InputError(f"{self._source} has changed since this policy was loaded: load it again.")
+        head = FutureHead.from_pretrained(folder / "future_head").requires_grad_(False).eval()
+        self.model.attach_future_head(head.to(self.model.device, self.model.backbone.vlm.dtype))
 
     def _infer(
         self, observations: Sequence[Observation], remaining: NDArray[np.float32] | None, committed: int
     ) -> NDArray[np.float32]:
-        model, body, count = self.model, self.embodiment, len(observations)
+        model, embodiment, count = self.model, self.embodiment, len(observations)
         episodes = self._episodes or [self._new_episode() for _ in observations]
         if not 0 < count == len(episodes):
             raise InputError(
                 f"Got {count} observations for {len(episodes)} episodes: reset() to change their number."
             )
-        given = [checked(observation, body, model.manifest.max_side) for observation in observations]
+        given = [checked(observation, embodiment, model.manifest) for observation in observations]
         recalled = [episode.history.recall(o) for episode, o in zip(episodes, given, strict=True)]
-        prompts = [model.processor.prompt(observation, body) for observation in recalled]
+        prompts = [model.processor.prompt(observation, embodiment) for observation in recalled]
         if not self._episodes:
             self.warm_up(given[0])
 
@@ -146,27 +219,35 @@ class Policy:
                 features += self._features(
                     episode, prompt, len(own.images), () if own.history else full.history
                 )
-            chunk = self._actor(prompts, features, *self._sampler_inputs(episodes, remaining, committed))
-            for episode, observation in zip(episodes, recalled, strict=True):
-                episode.history.remember(observation)  # While a GPU is still at work.
+            space = model.processor.action_space(embodiment)
+            earlier = None if remaining is None else space.encode(remaining, given[0].state)
+            chunks = self._actor(prompts, features, *self._sampler_inputs(episodes, earlier, committed))
+            if self._keeps_history:
+                for episode, observation in zip(episodes, recalled, strict=True):
+                    episode.history.remember(observation)  # While a GPU is still at work.
             self._episodes = episodes
-            actions = chunk[..., : len(body.action_names)].cpu().numpy()
-        if not np.isfinite(actions).all():
+            normal = chunks[..., : len(embodiment.action_names)].cpu().numpy()
+        if not np.isfinite(normal).all():
             raise InputError(
                 "The model gave an action that is not finite: its checkpoint is damaged or diverged."
             )
-        return model.processor.scale(body, "actions").denormalize(actions.clip(-1, 1))
+        actions = np.stack([space.decode(chunk, o.state) for chunk, o in zip(normal, given, strict=True)])
+        if remaining is not None:
+            # Seen from the new state, a committed step may be a larger offset than the expert can express.
+            kept = remaining[: min(committed, embodiment.steps)]
+            actions[0, : len(kept)] = space.bounded(kept, given[0].state)
+        return actions
 
     def _sampler_inputs(
         self, episodes: Sequence[_Episode], remaining: NDArray[np.float32] | None, committed: int
     ) -> tuple[Tensor, ...]:
-        body, count, channels = self.embodiment, len(episodes), len(self.embodiment.action_names)
-        shape = (body.steps, self.model.expert.config.action_width)
-        earlier = torch.zeros(count, 0 if remaining is None else remaining.shape[1], shape[1])
+        """The noise, the mask and the continuation. `remaining` is normalised."""
+        steps, count, channels = self.embodiment.steps, len(episodes), len(self.embodiment.action_names)
+        shape = (steps, self.model.expert.config.action_width)
+        earlier = torch.zeros(count, 0 if remaining is None else len(remaining), shape[1])
         if remaining is not None:
-            scale = self.model.processor.scale(body, "actions")
-            earlier[..., :channels] = torch.from_numpy(scale.normalize(remaining))
-        previous = continuation(earlier, committed, body.steps)
+            earlier[..., :channels] = torch.from_numpy(remaining)
+        previous = continuation(earlier, committed, steps)
         noise = np.stack([episode.rng.standard_normal(shape, dtype=np.float32) for episode in episodes])
         mask = (torch.arange(shape[1]) < channels).expand(count, *shape)
         return torch.from_numpy(noise), mask, *previous
@@ -176,17 +257,16 @@ class Policy:
     ) -> list[Tensor]:
         # A window that slides by one frame pairs its frames the other way round. Both pairings stay cached
         # while their frames are in the history, so each slide costs one new pair.
-        seen, features = dict(episode.seen), []
-        current = self._actor.encode_images(
-            prompt.pictures[-views:]
-        )  # First, to keep a GPU busy during the rest.
-        for picture in prompt.pictures[:-views]:
-            key = tuple(map(id, picture.frames))
-            if key not in seen:
-                seen[key] = picture, self._actor.encode_images([picture])[0]
-            features.append(seen[key][1])
+        cached, features = dict(episode.features), []
+        # The current views go first, to keep a GPU busy during the rest.
+        current = self._actor.encode_images(prompt.images[-views:])
+        for image in prompt.images[:-views]:
+            key = tuple(map(id, image.frames))
+            if key not in cached:
+                cached[key] = image, self._actor.encode_images([image])[0]
+            features.append(cached[key][1])
         alive = set(map(id, cacheable))
-        episode.seen = {key: entry for key, entry in seen.items() if alive.issuperset(key)}
+        episode.features = {key: entry for key, entry in cached.items() if alive.issuperset(key)}
         return features + current
 
     def _new_episode(self) -> _Episode:
@@ -213,16 +293,3 @@ def _device(name: str) -> torch.device:
             " use cpu, or cuda with a working driver."
         ) from error
     return torch.device(name)
-
-
-def _choose(manifest: Manifest, name: str | None) -> Embodiment:
-    robots = manifest.acts_for
-    if not robots:
-        raise InputError(
-            "This checkpoint's expert is untrained: run action_sft or post_train on robot data first."
-        )
-    if name is None and len(robots) == 1:
-        name = robots[0]
-    if name not in robots:
-        raise InputError(f"This checkpoint acts for {', '.join(robots)}: name one of them as the embodiment.")
-    return manifest.embodiments[name]

@@ -94,6 +94,7 @@ class ThinkWorld(nn.Module):
             manifest.statistics,
             manifest.future_queries,
             manifest.target.image_size,
+            manifest.relative_actions,
         )
 
     @property
@@ -101,6 +102,14 @@ class ThinkWorld(nn.Module):
         if self._head is None:
             raise InputError("This model was loaded without its future head: load it with future_head=True.")
         return self._head
+
+    @property
+    def has_future_head(self) -> bool:
+        return self._head is not None
+
+    def attach_future_head(self, head: FutureHead) -> None:
+        """Gives a model that was loaded without its future head that head."""
+        self._head = head
 
     @property
     def device(self) -> torch.device:

@@ -62,6 +62,8 @@ class AugmentationConfig(BaseModel):
 
     state_dropout: float = Field(0.1, ge=0, le=1)
     wrist_dropout: float = Field(0.2, ge=0, le=1)
+    history_dropout: float = Field(0.0, ge=0, le=1)
+    """The share of samples without their history. It trains the mode in which unmarked episodes are served."""
     patch_dropout: float = Field(0.0, ge=0, lt=1)
     """The share of each image's visual tokens that is left out of the prompt, rounded down."""
     images: bool = True

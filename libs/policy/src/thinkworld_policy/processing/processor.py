@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from motion_tokenizer import MotionTokenizer, actor_frame, wrist_deltas
@@ -20,17 +20,22 @@ from thinkworld_episodes import (
     WristPath,
 )
 from thinkworld_policy.backbones.chat import ChatFormat
+from thinkworld_policy.processing.actions import ActionSpace
 from thinkworld_policy.processing.augmentation import Augmentation, AugmentationConfig
 from thinkworld_policy.processing.batch import Example, Frame, Turn, assistant_turn
-from thinkworld_policy.processing.prompt import Picture, Piece, Prompt, lay_out
+from thinkworld_policy.processing.prompt import VisionInput, Piece, Prompt, lay_out
 from thinkworld_policy.processing.template import instruction_text
 from thinkworld_policy.processing.vocabulary import STATE_BINS, Vocabulary
 
 ALL_TARGETS = frozenset({"wrists", "future", "actions", "answer"})
 _REMEMBERED_CODS = 50_000
+_STATE_MARGIN = 0.1
+"""A state within this share of its range's width outside that range gets no tokens for a wider one."""
 
 
 class PromptConfig(BaseModel):
+    """The sizes of a prompt. Areas are in pixels."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     min_pixels: PositiveInt = 4096
@@ -41,7 +46,7 @@ class PromptConfig(BaseModel):
     max_tokens: PositiveInt = 2048
     """Of the prompt and the assistant's turn together."""
     blind: bool = False
-    """Blanks every picture in the prompt, in training and deployment: the baseline that cannot see."""
+    """Blanks every image in the prompt, in training and deployment: the baseline that cannot see."""
 
 
 class TooLongError(InputError):
@@ -49,7 +54,7 @@ class TooLongError(InputError):
 
 
 def motion_of(wrists: WristPath) -> NDArray[np.floating]:
-    """Wrist deltas in the robot's base frame or, for a person, the actor frame."""
+    """Gives the wrist deltas `[steps, 6 * hands]`, in the robot's base frame or, for a person, the actor frame."""
     if wrists.forward is None or wrists.up is None:
         return wrist_deltas(wrists.poses)
     return wrist_deltas(wrists.poses, actor_frame(wrists.forward, wrists.up))
@@ -57,7 +62,7 @@ def motion_of(wrists: WristPath) -> NDArray[np.floating]:
 
 @dataclass(frozen=True)
 class Processor:
-    """Holds no weights, so that it travels cheaply to data-loader workers."""
+    """Makes prompts and training examples. It holds no weights, so it is cheap to send to data-loader workers."""
 
     config: PromptConfig
     chat: ChatFormat
@@ -66,6 +71,8 @@ class Processor:
     future_queries: int
     future_size: int
     """The side of the DINO target's input."""
+    relative_actions: bool = False
+    """Whether position targets are predicted as offsets from the current state."""
     _cods: dict[bytes, list[int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -73,7 +80,11 @@ class Processor:
         return self.chat.vocabulary
 
     def prompt(self, observation: Observation, embodiment: Embodiment) -> Prompt:
-        """The paper's prompt: history, the current views that are present, then the text."""
+        """Lays out the paper's prompt: the history, the current views that are present, then the text.
+
+        Raises:
+            TooLongError: If it has more than `max_tokens` tokens.
+        """
         history = observation.history[max(0, len(observation.history) - self.config.history_frames) :]
         state = self._state_tokens(observation.state, embodiment)
         text = instruction_text(observation.instruction, embodiment, state, len(history))
@@ -87,11 +98,18 @@ class Processor:
         targets: Collection[str] = ALL_TARGETS,
         augmentation: AugmentationConfig | None = None,
     ) -> Example:
-        """Prepares those of `targets` that the sample has. The result depends on the arguments alone."""
+        """Prepares a sample for training. The result depends on the arguments alone.
+
+        Args:
+            sample: A window in native units.
+            seed: Decides the augmentation, and later the example's flow noise.
+            targets: Which of the sample's targets to prepare. "current" adds the frame that RL's reward needs.
+            augmentation: Dropout and image distortion. None leaves the sample as it is.
+        """
         observation, embodiment, distortion = sample.observation, sample.embodiment, None
         if augmentation:
             rng = np.random.default_rng(seed)
-            observation = _drop_inputs(observation, embodiment, augmentation, rng)
+            observation = _drop_inputs(sample, augmentation, rng)
             distortion = augmentation.draw(rng)
 
         current = future = actions = None
@@ -106,19 +124,21 @@ class Processor:
                 current = self._frame(
                     observation.images[embodiment.cameras[0]], sample.current_id, distortion
                 )
-            turn = self._thought(sample.wrists if "wrists" in targets else None, imagine=future is not None)
+            turn = self._turn(sample.wrists if "wrists" in targets else None, imagine=future is not None)
         if "actions" in targets and sample.actions is not None:
-            actions = self.scale(embodiment, "actions").normalize(sample.actions)
+            # Offsets are from the true state, also where the prompt does not show it.
+            state = sample.recorded_state if sample.observation.state is None else sample.observation.state
+            actions = self.action_space(embodiment).encode(sample.actions, state)
 
         self._within_limit(prompt, len(turn.ids))
         if augmentation and augmentation.patch_dropout:
             prompt = prompt.drop_patches(augmentation.patch_dropout, rng)
-        pixels = tuple(picture.pixels(distortion) for picture in prompt.pictures)
+        pixels = tuple(image.pixels(distortion) for image in prompt.images)
         window = (embodiment.steps, 6 * embodiment.hands)
         return Example(prompt, pixels, turn, window, current, future, actions, seed)
 
     def scale(self, embodiment: Embodiment, kind: str) -> Scale:
-        """The statistics of an embodiment's `state` or `actions`."""
+        """Gives the scale of an embodiment's `state`, or of its absolute `actions`."""
         scale = getattr(self.statistics.get(embodiment.name), kind, None)
         if scale is None:
             raise InputError(
@@ -126,12 +146,42 @@ class Processor:
             )
         return scale
 
+    def action_space(self, embodiment: Embodiment) -> ActionSpace:
+        """Gives the mapping between an embodiment's commands and the expert's numbers."""
+        scale, statistics = self.scale(embodiment, "actions"), self.statistics[embodiment.name]
+        return ActionSpace(scale, statistics.channels, statistics.offsets if self.relative_actions else None)
+
+    def commands(
+        self, normal: ArrayLike, embodiment: Embodiment, state: ArrayLike | None
+    ) -> NDArray[np.float32]:
+        """Turns the expert's output for one observation into bounded commands.
+
+        Args:
+            normal: `[steps, action channels]`, without the expert's padding channels.
+            embodiment: The robot.
+            state: The observation's state, `[state channels]` in native units.
+
+        Returns:
+            `[steps, action channels]`: absolute, in native units.
+        """
+        return self.action_space(embodiment).decode(normal, state)
+
     def _state_tokens(self, state: NDArray[np.floating] | None, embodiment: Embodiment) -> list[int]:
         if state is None:
             return []
-        bins = np.rint((self.scale(embodiment, "state").normalize(state) + 1) / 2 * (STATE_BINS - 1))
-        ids = (bins.astype(np.int64) + self.vocabulary.states.start).tolist()
-        return [self.vocabulary.id("<state_start>"), *ids, self.vocabulary.id("<state_end>")]
+        # A state outside the range of the first training saturates its bins, so it is written once more for
+        # each wider range that it needs. Every other state keeps the prompt that the weights know.
+        scales = [self.scale(embodiment, "state")]
+        widest = self.statistics[embodiment.name].state_scales[-1]
+        for wider in self.statistics[embodiment.name].state_extensions:
+            if _is_beyond(state, scales[-1], widest):
+                scales.append(wider)
+        vocabulary, ids = self.vocabulary, []
+        for scale in scales:
+            bins = np.rint((scale.normalize(state) + 1) / 2 * (STATE_BINS - 1)).astype(np.int64)
+            tokens = (bins + vocabulary.states.start).tolist()
+            ids += [vocabulary.id("<state_start>"), *tokens, vocabulary.id("<state_end>")]
+        return ids
 
     def _media(
         self, history: Sequence[Image], observation: Observation, embodiment: Embodiment
@@ -151,7 +201,7 @@ class Processor:
             )
         return pieces
 
-    def _thought(self, wrists: WristPath | None, *, imagine: bool) -> Turn:
+    def _turn(self, wrists: WristPath | None, *, imagine: bool) -> Turn:
         queries = self.future_queries if imagine else 0
         if wrists is not None:
             return assistant_turn(self.vocabulary, self._cod(wrists), queries)
@@ -159,7 +209,7 @@ class Processor:
         return assistant_turn(self.vocabulary, (), queries, supervised=False) if imagine else Turn()
 
     def _cod(self, wrists: WristPath) -> list[int]:
-        """Remembered by the path's content, since a small dataset is passed over many times."""
+        """Encodes a wrist path. Results are cached by content, since a small dataset is passed over many times."""
         parts = [
             np.asarray(x, np.float64) for x in (wrists.poses, wrists.forward, wrists.up) if x is not None
         ]
@@ -181,7 +231,7 @@ class Processor:
         # The aspect ratio stays until DINO squares it, so that a rotation matches the prompt's.
         shrink = min(1.0, self.future_size / min(image.shape[:2]))
         size = round(image.shape[0] * shrink), round(image.shape[1] * shrink)
-        return Frame(Picture((image,), size).pixels(distortion)[0], None if distortion else name)
+        return Frame(VisionInput((image,), size).pixels(distortion)[0], None if distortion else name)
 
     def _within_limit(self, prompt: Prompt, turn_tokens: int = 0) -> Prompt:
         tokens = len(prompt.ids) + turn_tokens
@@ -193,13 +243,22 @@ class Processor:
         return prompt
 
 
-def _drop_inputs(
-    observation: Observation, embodiment: Embodiment, config: AugmentationConfig, rng: np.random.Generator
-) -> Observation:
+def _is_beyond(state: ArrayLike, inner: Scale, outer: Scale) -> bool:
+    """Whether a state lies clearly outside `inner`, on a side where `outer` reaches further."""
+    reached = np.clip(state, outer.low, outer.high)
+    excess = np.abs(reached - reached.clip(inner.low, inner.high))
+    return bool((excess > _STATE_MARGIN * np.subtract(inner.high, inner.low)).any())
+
+
+def _drop_inputs(sample: Sample, config: AugmentationConfig, rng: np.random.Generator) -> Observation:
+    observation, embodiment = sample.observation, sample.embodiment
     if rng.random() < config.state_dropout:
         observation = replace(observation, state=None)
     if rng.random() < config.wrist_dropout:
         hidden = set(embodiment.wrist_cameras) - {embodiment.cameras[0]}
         images = {name: image for name, image in observation.images.items() if name not in hidden}
         observation = replace(observation, images=images)
+    # A question's history is the video that it asks about.
+    if config.history_dropout and sample.answer is None and rng.random() < config.history_dropout:
+        observation = replace(observation, history=())
     return observation
