@@ -61,6 +61,8 @@ class Manifest(_Record):
     """The one of `acts_for` that a policy acts for when none is named: the robot of the last fine-tuning."""
     relative_actions: bool = False
     """Whether the expert predicts position targets as offsets from the current state."""
+    robot_types: dict[str, tuple[str, ...]] = {}
+    """The robot types that each embodiment's datasets declared, by which fine-tuning recognises the robot."""
     environments: dict[str, dict[str, Any]] = {}
     """How each simulator rendered the demonstrations, so that evaluation can do the same."""
     history: tuple[StageRecord, ...] = ()
@@ -107,15 +109,17 @@ class Manifest(_Record):
 
         An episode that an earlier run of this checkpoint's lineage trained on does not become held out.
         """
-        records = dict(self.held_out)
+        records, robot_types = dict(self.held_out), dict(self.robot_types)
         for source in sources:
+            robot = source.embodiment.name
+            robot_types[robot] = tuple(sorted({*robot_types.get(robot, ()), source.robot_type}))
             key = _content_key(source)
             episodes = np.flatnonzero(in_split(source, config.validation_fraction, "validation"))
             names = {source.episode_names[episode] for episode in episodes}
             if key in records:
                 names &= set(records[key].held_out)
             records[key] = SplitRecord(source=source.name, held_out=tuple(sorted(names)))
-        return self.model_copy(update={"held_out": records})
+        return self.model_copy(update={"held_out": records, "robot_types": robot_types})
 
     def held_out_episodes(self, source: Source) -> list[int] | None:
         """Finds the episodes of a source that these weights have not been trained on.

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from thinkworld_episodes import Embodiment, Image, InputError, Observation, Statistics
 from thinkworld_episodes.media.sizes import shrunk
 from thinkworld_episodes.sampling.units import check_state_units
-from thinkworld_policy.checkpoint.manifest import Manifest
 
 MAX_SIDE = 8192
 MAX_INSTRUCTION = 10_000
@@ -19,9 +18,20 @@ NO_INSTRUCTION = "."
 """Gives the prompt of an episode without an instruction. An empty text is refused, since it is usually a slip."""
 
 
-def checked(observation: Observation, embodiment: Embodiment, manifest: Manifest) -> Observation:
-    """Returns the observation as the readers would have given it, or raises an `InputError` that names its fault."""
-    max_side = manifest.max_side
+def checked(
+    observation: Observation,
+    embodiment: Embodiment,
+    max_side: int | None = None,
+    statistics: Statistics | None = None,
+) -> Observation:
+    """Returns the observation as the readers would have given it, or raises an `InputError` that names its fault.
+
+    Args:
+        observation: From the caller.
+        embodiment: The cameras and channels that it must have.
+        max_side: Larger images are shrunk to this size.
+        statistics: If given, the state must be in their units, and is dropped if training had none.
+    """
     if not isinstance(observation, Observation) or not isinstance(observation.images, Mapping):
         raise InputError("Pass Observation(images={camera: image}, instruction=..., state=...).")
     needed = {embodiment.cameras[0], *(set(embodiment.cameras) - set(embodiment.wrist_cameras))}
@@ -47,7 +57,7 @@ def checked(observation: Observation, embodiment: Embodiment, manifest: Manifest
             name: _image(image, f"camera {name!r}", max_side) for name, image in observation.images.items()
         },
         history=history,
-        state=_state(observation.state, embodiment, manifest.statistics[embodiment.name]),
+        state=_state(observation.state, embodiment, statistics),
     )
 
 
@@ -83,9 +93,11 @@ def _image(value: Any, name: str, max_side: int | None) -> Image:
     return shrunk(image, max_side)
 
 
-def _state(value: Any, embodiment: Embodiment, statistics: Statistics) -> NDArray[np.float32] | None:
+def _state(value: Any, embodiment: Embodiment, statistics: Statistics | None) -> NDArray[np.float32] | None:
     names = embodiment.state_names
-    if statistics.state is None and (names or value is None):
+    if value is None and not names:
+        return None
+    if names and statistics and statistics.state is None:
         return None  # The model was trained without a state, so it must not be shown one.
     wanted = f"{embodiment.name} needs {len(names)} numbers, {list(names)}"
     if value is None:
@@ -99,6 +111,6 @@ def _state(value: Any, embodiment: Embodiment, statistics: Statistics) -> NDArra
         raise InputError(f"The state is {state.dtype} {list(state.shape)}: {wanted}.")
     if broken := [name for name, number in zip(names, state, strict=True) if not np.isfinite(number)]:
         raise InputError(f"The state is not finite in {broken}: check those sensors.")
-    if statistics.state:
+    if statistics and statistics.state:
         check_state_units(state, statistics.state_scales[-1].limits, names)
     return state.astype(np.float32)

@@ -127,7 +127,7 @@ class Policy:
 
     def warm_up(self, observation: Observation) -> None:
         """Compiles and captures what calls with images of this size need. Otherwise the first call does."""
-        observation = checked(observation, self.embodiment, self.model.manifest)
+        observation = self._checked(observation)
         sizes = frozenset((name, image.shape) for name, image in observation.images.items())
         with self._actor.lock:
             if self._actor.graphs and sizes not in self._actor.warm:
@@ -178,13 +178,18 @@ class Policy:
         model = self.model
         if not model.manifest.thinks:
             raise InputError("This model writes no CoD: use one whose VLM SFT had wrist poses.")
-        observation = checked(observation, self.embodiment, model.manifest)
+        observation = self._checked(observation)
         with self._actor.lock, self._actor.on_device(), self._actor.uncompiled():
             if self._episodes:
                 observation = self._episodes[0].history.recall_again(observation)
             prompt = model.processor.prompt(observation, self.embodiment)
             self._load_future_head()
             return plan(model, prompt, self.embodiment, self.seed if seed is None else seed)
+
+    def _checked(self, observation: Observation) -> Observation:
+        manifest = self.model.manifest
+        statistics = manifest.statistics.get(self.embodiment.name)
+        return checked(observation, self.embodiment, manifest.max_side, statistics)
 
     def _load_future_head(self) -> None:
         if self._source is None or self.model.has_future_head:
@@ -204,7 +209,7 @@ class Policy:
             raise InputError(
                 f"Got {count} observations for {len(episodes)} episodes: reset() to change their number."
             )
-        given = [checked(observation, embodiment, model.manifest) for observation in observations]
+        given = [self._checked(observation) for observation in observations]
         recalled = [episode.history.recall(o) for episode, o in zip(episodes, given, strict=True)]
         prompts = [model.processor.prompt(observation, embodiment) for observation in recalled]
         if not self._episodes:
