@@ -73,6 +73,7 @@ def action_channels(
         deltas |= may_be_delta
     positions = _positions(embodiment, evidence, np.flatnonzero(~deltas).tolist(), high - low, grippers)
 
+    may_be_delta &= (low < 0) & (high > 0)
     may_be_delta[list(positions)] = False
     driving = may_be_delta & (evidence.drive >= DRIVES)
     if driving.sum() >= 2:

@@ -104,10 +104,11 @@ def _too_small(values: Values, low: Values, high: Values, names: Sequence[str]) 
     margin = np.maximum(high - low, MOVED * size) / 4
     large = ~is_gripper(names) & (size > SMALL)
     outside = large & ((values < low - margin) | (values > high + margin))
+    # On a whole arm without a named gripper, one channel may be that gripper, with a unit of its own.
+    exceptions = int(large.sum() >= 5 and not is_gripper(names).any())
     for factor in CONVERSIONS:
         fits = large & (low - margin <= factor * values) & (factor * values <= high + margin)
-        # One channel may be an unnamed gripper, with a unit of its own.
-        if fits.sum() >= max(2, large.sum() - 1) and (outside & fits).any():
+        if fits.sum() >= max(2, large.sum() - exceptions) and (outside & fits).any():
             return outside & fits
     return np.zeros(len(values), bool)
 
