@@ -146,7 +146,9 @@ def test_no_action_of_a_real_robot_is_altered(samples):
     source = open_source(samples / "lerobot_v30_g1_mini")
     rows = source.index.rows(0, int(source.index.starts[-1]))["actions"]
     (statistics,) = training_statistics([source], ALL).values()
-    np.testing.assert_allclose(statistics.actions.denormalize(statistics.actions.normalize(rows)), rows, atol=1e-6)
+    np.testing.assert_allclose(
+        statistics.actions.denormalize(statistics.actions.normalize(rows)), rows, atol=1e-6
+    )
     assert [channel.state for channel in statistics.channels] == list(range(26))
 
 
@@ -214,7 +216,9 @@ def test_sources_of_one_robot_are_aligned_by_name(robot):
     assert first.embodiment == second.embodiment
     np.testing.assert_array_equal(first.sample(0, 3).actions, second.sample(0, 3).actions)
     np.testing.assert_array_equal(first.sample(0, 3).observation.state, second.sample(0, 3).observation.state)
-    assert training_statistics([first, second], ALL)["robot"].actions.maximum == pytest.approx((1, 11), abs=0.01)
+    assert training_statistics([first, second], ALL)["robot"].actions.maximum == pytest.approx(
+        (1, 11), abs=0.01
+    )
 
 
 def test_degrees_and_radians_are_not_pooled(robot):

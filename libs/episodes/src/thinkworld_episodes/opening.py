@@ -13,6 +13,7 @@ from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import lfs_pointers, walk
 from thinkworld_episodes.hub import hub_dataset, local_path
 from thinkworld_episodes.readers.contract import Contents
+from thinkworld_episodes.sampling.alignment import aligned
 from thinkworld_episodes.source import Source
 from thinkworld_episodes.types import Embodiment
 
@@ -102,7 +103,7 @@ def open_sources(configs: Iterable[SourceLike]) -> list[Source]:
 
     A collection, such as a folder of LeRobot datasets, gives a source for each usable member.
     """
-    sources = [source for config in configs for source in _members(as_config(config))]
+    sources = aligned([source for config in configs for source in _members(as_config(config))])
     bodies: list[Embodiment] = list(dict.fromkeys(source.embodiment for source in sources))
     names = distinct([body.name for body in bodies], "-")
     renamed = {body: body.model_copy(update={"name": name}) for body, name in zip(bodies, names, strict=True)}

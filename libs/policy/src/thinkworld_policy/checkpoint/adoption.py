@@ -27,7 +27,7 @@ from thinkworld_policy.checkpoint.manifest import Manifest
 
 _NUMBERED = re.compile(r"-\d+$")
 """How `open_sources` tells apart embodiments of one name."""
-_GENERIC_SETUPS = "a single robot arm", "a robot with two arms"
+_GENERIC_SETUPS = "a robot", "a single robot arm", "a robot with two arms"
 
 
 def adopt(
@@ -147,7 +147,9 @@ def _in_terms_of(known: Embodiment, source: Source, manifest: Manifest) -> Sourc
         reopened = open_source(source.config.model_copy(update={"horizon": known.horizon}))
         source = replace(reopened, name=source.name)
     if unused := [camera for camera in own.cameras if camera not in known.cameras]:
-        notes.append(f"the checkpoint was trained without the cameras {', '.join(unused)}, so they are not used")
+        notes.append(
+            f"the checkpoint was trained without the cameras {', '.join(unused)}, so they are not used"
+        )
     if source.config.embodiment and (own.setup, own.control) != (known.setup, known.control):
         notes.append(f"the prompt keeps the checkpoint's words for this robot: {known.setup!r}")
 

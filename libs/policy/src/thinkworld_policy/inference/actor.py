@@ -16,7 +16,7 @@ from action_expert import Continuation, Graphed
 from thinkworld_policy.backbones.attention import Packing
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.processing.batch import pad_prompts
-from thinkworld_policy.processing.prompt import VisionInput, Prompt, resize
+from thinkworld_policy.processing.prompt import Prompt, VisionInput, resize
 
 _SPARE_TOKENS = 32
 """The usual graph has room for an instruction at least this much longer than the first."""

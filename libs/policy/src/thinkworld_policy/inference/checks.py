@@ -77,7 +77,9 @@ def _array(value: Any, name: str) -> NDArray[Any]:
     try:
         return np.asarray(value)
     except (ValueError, TypeError) as error:
-        raise InputError(f"{name} cannot be read as one array: give numbers, in rows of one length.") from error
+        raise InputError(
+            f"{name} cannot be read as one array: give numbers, in rows of one length."
+        ) from error
 
 
 def _image(value: Any, name: str, max_side: int | None) -> Image:

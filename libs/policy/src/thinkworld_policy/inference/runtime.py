@@ -23,7 +23,7 @@ from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.inference.history import History
 from thinkworld_policy.inference.planning import Plan, plan
 from thinkworld_policy.model.vla import ThinkWorld, has_bf16
-from thinkworld_policy.processing.prompt import VisionInput, Prompt
+from thinkworld_policy.processing.prompt import Prompt, VisionInput
 
 _LARGE_BYTES = 200_000_000
 """A smaller backbone gains nothing from BF16, nor enough from compiling to make up for the wait."""
@@ -97,8 +97,12 @@ class Policy:
         bf16 = large and has_bf16(where) if precision == "auto" else precision == "bf16"
         dtype = torch.bfloat16 if bf16 else torch.float32
         model = load_model(folder, backbone=backbone, future_head=False, dtype=dtype)
-        policy = cls(for_inference(model, where, dtype), embodiment, seed=seed, graphs=not eager, compiled=large)
-        policy._source = Path(source).expanduser().absolute() if Path(source).expanduser().exists() else source
+        policy = cls(
+            for_inference(model, where, dtype), embodiment, seed=seed, graphs=not eager, compiled=large
+        )
+        policy._source = (
+            Path(source).expanduser().absolute() if Path(source).expanduser().exists() else source
+        )
         return policy
 
     @property

@@ -23,7 +23,7 @@ from thinkworld_policy.backbones.chat import ChatFormat
 from thinkworld_policy.processing.actions import ActionSpace
 from thinkworld_policy.processing.augmentation import Augmentation, AugmentationConfig
 from thinkworld_policy.processing.batch import Example, Frame, Turn, assistant_turn
-from thinkworld_policy.processing.prompt import VisionInput, Piece, Prompt, lay_out
+from thinkworld_policy.processing.prompt import Piece, Prompt, VisionInput, lay_out
 from thinkworld_policy.processing.template import instruction_text
 from thinkworld_policy.processing.vocabulary import STATE_BINS, Vocabulary
 
