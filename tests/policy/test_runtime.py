@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from thinkworld_policy import Policy, collate
+from thinkworld_policy import Policy, collate, motion_of, save_model
 
 
 def test_actions_are_the_experts_sample_in_native_units(model, make_sample):
@@ -48,6 +48,8 @@ IMAGE = np.zeros((32, 32, 3), np.uint8)
         ({"images": {"front": IMAGE / 255}}, "uint8"),
         ({"images": {"front": IMAGE.T}}, r"\[3, 32, 32\]"),
         ({"state": None}, "no state"),
+        ({"state": [0, [1, 2], 0]}, "one array"),
+        ({"state": [500, 5000, 0]}, "other units"),
         ({"state": np.zeros(4)}, "needs 3 numbers"),
         ({"state": np.array([0, np.nan, 0])}, "elbow"),
         ({"state": {"shoulder": 0, "elbow": 0, "gripper": 0}}, "gripper"),
@@ -83,7 +85,9 @@ def test_cached_history_features_change_nothing_and_stay_bounded(model, make_sam
     observations = [make_sample(seed, history=0).observation for seed in range(10)]
     policy, stateless = Policy(model), Policy(model)
     encoded, encode = [], policy._actor.encode_images
-    monkeypatch.setattr(policy._actor, "encode_images", lambda images: encoded.extend(images) or encode(images))
+    monkeypatch.setattr(
+        policy._actor, "encode_images", lambda images: encoded.extend(images) or encode(images)
+    )
     for step, observation in enumerate(observations):
         history = tuple(earlier.images["front"] for earlier in observations[max(0, step - 4) : step])
         encoded.clear()
@@ -166,3 +170,50 @@ def test_images_are_shrunk_as_the_readers_shrank_them(make_model, make_sample):
     assert not np.array_equal(Policy(model).infer(large), expected)
     model.manifest = model.manifest.model_copy(update={"max_side": 16})
     np.testing.assert_array_equal(Policy(model).infer(large), expected)
+
+
+def test_a_fork_without_history_remembers_nothing(model, make_sample):
+    first, second = (replace(make_sample(seed, history=0).observation, time=3 - seed) for seed in (0, 1))
+    policy, other = Policy(model).fork(history=False), Policy(model).fork(history=False)
+    policy.infer(first)
+    other.infer(make_sample(2, history=0, size=(32, 32)).observation)
+    np.testing.assert_array_equal(policy.infer(second), other.infer(second))
+
+
+def test_imagining_loads_the_head_and_disturbs_no_action(make_model, make_sample, tmp_path):
+    model = make_model()
+    first, second, third = (make_sample(seed, history=0).observation for seed in range(3))
+    with pytest.raises(ValueError, match="writes no CoD"):
+        Policy(model).imagine(first)
+    model.manifest = model.manifest.model_copy(update={"thinks": True})
+    save_model(model, tmp_path / "checkpoint")
+    policy = Policy.from_pretrained(tmp_path, device="cpu")
+    undisturbed = policy.fork()
+
+    for observation in first, second:
+        before = policy.imagine(observation)
+        np.testing.assert_array_equal(policy.infer(observation), undisturbed.infer(observation))
+        np.testing.assert_array_equal(policy.imagine(observation).features, before.features)
+    np.testing.assert_array_equal(policy.infer(third), undisturbed.infer(third))
+    expected = Policy(model).imagine(replace(second, history=(first.images["front"],)))
+    assert before.features.shape == (4, 8)
+    np.testing.assert_allclose(before.features, expected.features, atol=1e-4)
+
+
+def test_a_plan_is_the_decoded_cod(make_model, make_sample, monkeypatch):
+    model, sample = make_model(), make_sample()
+    model.manifest = model.manifest.model_copy(update={"thinks": True})
+    assert Policy(model).imagine(sample.observation).wrist_path is None, "random weights write no valid CoD"
+
+    vocabulary, cod = (
+        model.processor.vocabulary,
+        model.processor.motion_tokenizer.encode(motion_of(sample.wrists))[0],
+    )
+    script = iter([*(vocabulary.motions[token] for token in cod), vocabulary.end_think])
+    monkeypatch.setattr(
+        model, "next_log_probs", lambda _: torch.eye(len(vocabulary))[next(script)].log()[None, None]
+    )
+    plan = Policy(model).imagine(sample.observation)
+    assert plan.tokens == tuple(cod)
+    positions = sample.wrists.poses[..., :3]
+    np.testing.assert_allclose(plan.wrist_path, positions - positions[0], atol=0.01)

@@ -1,5 +1,7 @@
 """From a path to a source: find the files, pick the reader and the embodiment, open the index."""
 
+import hashlib
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.embodiments.channels import distinct
+from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import lfs_pointers, walk
 from thinkworld_episodes.hub import hub_dataset, local_path
@@ -35,8 +38,11 @@ def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
     return Survey(local_path(config.path, download_limit))
 
 
-def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Contents]:
+def open_unchecked(
+    config: SourceConfig, found: "Survey", profile: Profile | None = None
+) -> tuple[Source, Contents]:
     """Opens a source that may have nothing usable."""
+    from thinkworld_episodes.embodiments.layout import Layout
     from thinkworld_episodes.embodiments.matching import choose_layout
     from thinkworld_episodes.indexing.scanning import index_source
 
@@ -52,7 +58,12 @@ def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Conte
             raise InputError(
                 f"`{key}` is for {only} sources, and {config.path} is {contents.format}: remove it."
             )
-    layout, match = choose_layout(config, contents)
+    if profile is None:
+        layout, match = choose_layout(config, contents)
+    else:
+        layout, match = Layout(profile, contents), f"embodiment {profile.name}"
+    columns = sorted((key, column.width, column.names) for key, column in contents.columns.items())
+    declared = json.dumps([contents.robot_type, float(contents.fps), columns])
     layout, index = index_source(found.path, reader, layout, config)
     body, notes = layout.embodiment, found.notes()
     if body.fps != contents.fps and not config.fps:
@@ -73,6 +84,8 @@ def open_unchecked(config: SourceConfig, found: "Survey") -> tuple[Source, Conte
         why_no_wrists=layout.why_no_wrists,
         notes=tuple(notes),
         robot_type=contents.robot_type,
+        profile=layout.profile,
+        declared=hashlib.sha256(declared.encode()).hexdigest()[:12],
     )
     return source, contents
 
@@ -96,6 +109,12 @@ def open_source(source: SourceLike) -> Source:
     """Opens a folder, a file or a hub dataset. Raises `ValueError` if nothing in it is usable."""
     config = as_config(source)
     return _usable(open_unchecked(config, survey(config))[0])
+
+
+def reopen(source: Source, profile: Profile) -> Source:
+    """Reads a source's files again with another profile. It keeps its name and its notes."""
+    reopened = _usable(open_unchecked(source.config, survey(source.config), profile)[0])
+    return replace(reopened, name=source.name, notes=tuple(dict.fromkeys((*source.notes, *reopened.notes))))
 
 
 def open_sources(configs: Iterable[SourceLike]) -> list[Source]:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
+from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.indexing.index import FLAGS, Index, Record
 from thinkworld_episodes.media.clips import read_clip, video_times
@@ -50,6 +51,10 @@ class Source:
     notes: tuple[str, ...] = ()
     robot_type: str = ""
     """As the dataset declares it."""
+    profile: Profile | None = None
+    """The preset's or embodiment file's layout with which it was read."""
+    declared: str = ""
+    """A digest of the robot type, rate and columns that the dataset declares, before any setting applies."""
 
     @property
     def hours(self) -> float:

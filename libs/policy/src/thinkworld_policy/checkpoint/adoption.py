@@ -9,21 +9,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from pydantic import ValidationError
 
 from thinkworld_episodes import (
     Embodiment,
+    InputError,
     MixtureConfig,
     Scale,
     Source,
     Statistics,
-    open_source,
     preset_names,
 )
+from thinkworld_episodes.embodiments.profile import Profile
+from thinkworld_episodes.opening import reopen
 from thinkworld_episodes.sampling.alignment import check_declared_units
 from thinkworld_episodes.sampling.scale import scale_of
 from thinkworld_episodes.sampling.statistics import by_embodiment, pooled_statistics
 from thinkworld_episodes.sampling.units import check_same_units
+from thinkworld_policy.checkpoint.folders import first_line
 from thinkworld_policy.checkpoint.manifest import Manifest
+from thinkworld_policy.checkpoint.records import LOCAL_KEYS
 
 _NUMBERED = re.compile(r"-\d+$")
 """How `open_sources` tells apart embodiments of one name."""
@@ -53,7 +58,8 @@ def adopt(
     embodiments, inherited = dict(manifest.embodiments), dict(manifest.statistics)
     added: dict[Embodiment, Embodiment] = {}
     adopted = []
-    for source in sources:
+    for opened in sources:
+        source = _read_as_in_training(opened, manifest)
         known = _same_robot(manifest, source)
         if known is not None:
             check_declared_units(known, source.embodiment, ("The checkpoint", source.name))
@@ -89,6 +95,31 @@ def adopt(
     return manifest.model_copy(update=changes | {"default_embodiment": default}), adopted, config
 
 
+def _read_as_in_training(source: Source, manifest: Manifest) -> Source:
+    """Applies the embodiment file that the checkpoint was trained with, to a dataset that is laid out alike.
+
+    Such a file may choose columns or rename channels, without which the robot would not be recognised.
+    """
+    own = source.profile
+    if source.config.embodiment or own is None:
+        return source
+    for reading in manifest.readings.values():
+        if stored := reading.profiles.get(source.declared):
+            # The URDF and the calibration stay this run's, unless the file takes recorded poses in their place.
+            local = set() if stored.get("wrists") else set(LOCAL_KEYS)
+            fields = {key: value for key, value in stored.items() if key not in LOCAL_KEYS}
+            fields |= own.model_dump(include=local)
+            fields |= source.config.model_dump(include={"fps", "up", "joint_unit"}, exclude_none=True)
+            try:
+                return reopen(source, Profile.model_validate(fields))
+            except (InputError, ValidationError) as error:
+                note = (
+                    f"the checkpoint's embodiment {stored.get('name')} does not fit it: {first_line(error)}"
+                )
+                source = replace(source, notes=(*source.notes, note))
+    return source
+
+
 def _same_robot(manifest: Manifest, source: Source) -> Embodiment | None:
     """The checkpoint's embodiment that is most like the source's, among those of the same robot."""
     own = source.embodiment
@@ -116,13 +147,17 @@ def _has_channels(known: Embodiment, own: Embodiment) -> bool:
 
 def _is_named_alike(known: Embodiment, source: Source, manifest: Manifest) -> bool:
     """Whether the names point to one robot. Channel names alone do not: many robots have `action_0`."""
+    control = source.embodiment.control
+    if control and known.control and control != known.control:
+        return False
     if _base_name(known) == _base_name(source.embodiment):
         return True
     if source.config.embodiment or not known.action_names:
         return False
     # The checkpoint may have been trained with an embodiment file or a preset that this run does not name.
-    if known.name in manifest.robot_types:
-        return source.robot_type in manifest.robot_types[known.name]
+    if known.name in manifest.readings:
+        return source.robot_type in manifest.readings[known.name].robot_types
+    # Version 1 did not record the robot type, but such an embodiment has words that no dataset would give it.
     both_presets = {_base_name(known), _base_name(source.embodiment)} <= set(preset_names())
     has_own_words = known.control is not None or known.setup not in _GENERIC_SETUPS
     return has_own_words and not both_presets and _fits(known, source)
@@ -137,15 +172,14 @@ def _fits(known: Embodiment, source: Source) -> bool:
     own = source.embodiment
     has_cameras = set(known.cameras) <= set(own.cameras)
     same_rate = abs(known.fps - own.fps) <= 0.01 * known.fps and round(own.fps * known.horizon) == known.steps
-    return has_cameras and same_rate and (known.hands == own.hands or not len(source.index.spans["wrists"]))
+    return has_cameras and same_rate and (known.hands == own.hands or bool(source.why_no_wrists))
 
 
 def _in_terms_of(known: Embodiment, source: Source, manifest: Manifest) -> Source:
     own, notes = source.embodiment, list(source.notes)
-    if own.horizon != known.horizon:
+    if source.profile and own.horizon != known.horizon:
         # The index holds each frame's future frame and valid windows, which depend on the horizon.
-        reopened = open_source(source.config.model_copy(update={"horizon": known.horizon}))
-        source = replace(reopened, name=source.name)
+        source = reopen(source, source.profile.model_copy(update={"horizon": known.horizon}))
     if unused := [camera for camera in own.cameras if camera not in known.cameras]:
         notes.append(
             f"the checkpoint was trained without the cameras {', '.join(unused)}, so they are not used"
@@ -153,12 +187,13 @@ def _in_terms_of(known: Embodiment, source: Source, manifest: Manifest) -> Sourc
     if source.config.embodiment and (own.setup, own.control) != (known.setup, known.control):
         notes.append(f"the prompt keeps the checkpoint's words for this robot: {known.setup!r}")
 
+    source = source.as_embodiment(known)
     config = source.config
     statistics = manifest.statistics.get(known.name, Statistics())
     if known.name in manifest.acts_for and known.state_names and statistics.state is None:
         notes.append("the checkpoint was trained without this robot's state, so it is withheld")
         config = config.model_copy(update={"withhold": (*config.withhold, "state")})
-    return replace(source.as_embodiment(known), config=config, notes=tuple(notes))
+    return replace(source, config=config, notes=tuple(notes))
 
 
 def _variant(known: Embodiment, own: Embodiment) -> Embodiment:

@@ -1,47 +1,26 @@
 """`thinkworld.json`: what a checkpoint says about its model."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, field_validator
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from future_imagination import TargetConfig
 from thinkworld_episodes import Embodiment, InputError, MixtureConfig, Source, Statistics
-from thinkworld_episodes.sampling.windows import in_split
+from thinkworld_policy.checkpoint.records import (
+    ReadingRecord,
+    SplitRecord,
+    record_split,
+    unseen_episodes,
+)
+from thinkworld_policy.checkpoint.records import StageRecord as StageRecord
 from thinkworld_policy.processing.processor import PromptConfig
 
-Part = Literal["vlm", "future_head", "expert"]
 
-
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class StageRecord(_Record):
-    """One finished training stage."""
-
-    stage: str
-    steps: NonNegativeInt
-    losses: tuple[str, ...]
-    """Such as "token", "future", "flow" and "grpo"."""
-    trained: tuple[Part, ...]
-    """The parts whose weights the stage changed."""
-
-
-class SplitRecord(_Record):
-    """How training split one source."""
-
-    source: str
-    """The source's name when it was last trained on."""
-    held_out: tuple[str, ...]
-    """The names of the episodes that no run has trained on."""
-
-
-class Manifest(_Record):
+class Manifest(BaseModel):
     """All that a model knows beside its weights and tokenizers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     version: Literal[2] = 2
     prompt: PromptConfig
@@ -61,8 +40,8 @@ class Manifest(_Record):
     """The one of `acts_for` that a policy acts for when none is named: the robot of the last fine-tuning."""
     relative_actions: bool = False
     """Whether the expert predicts position targets as offsets from the current state."""
-    robot_types: dict[str, tuple[str, ...]] = {}
-    """The robot types that each embodiment's datasets declared, by which fine-tuning recognises the robot."""
+    readings: dict[str, ReadingRecord] = {}
+    """How each embodiment's datasets were read. Version 1 did not record it."""
     environments: dict[str, dict[str, Any]] = {}
     """How each simulator rendered the demonstrations, so that evaluation can do the same."""
     history: tuple[StageRecord, ...] = ()
@@ -105,37 +84,25 @@ class Manifest(_Record):
         return self.model_copy(update={"history": (*self.history, record)})
 
     def with_split(self, sources: Sequence[Source], config: MixtureConfig) -> Self:
-        """Returns a copy which records that `sources` are trained on, except for their validation split.
+        """Returns a copy that records that `sources` are trained on, except for their validation split.
 
         An episode that an earlier run of this checkpoint's lineage trained on does not become held out.
         """
-        records, robot_types = dict(self.held_out), dict(self.robot_types)
+        splits, readings = self.held_out, dict(self.readings)
         for source in sources:
-            robot = source.embodiment.name
-            robot_types[robot] = tuple(sorted({*robot_types.get(robot, ()), source.robot_type}))
-            key = _content_key(source)
-            episodes = np.flatnonzero(in_split(source, config.validation_fraction, "validation"))
-            names = {source.episode_names[episode] for episode in episodes}
-            if key in records:
-                names &= set(records[key].held_out)
-            records[key] = SplitRecord(source=source.name, held_out=tuple(sorted(names)))
-        return self.model_copy(update={"held_out": records, "robot_types": robot_types})
+            if "answer" not in source.targets:
+                name = source.embodiment.name
+                splits = record_split(splits, source, config.validation_fraction)
+                readings[name] = readings.get(name, ReadingRecord()).with_source(source)
+        return self.model_copy(update={"held_out": splits, "readings": readings})
 
     def held_out_episodes(self, source: Source) -> list[int] | None:
         """Finds the episodes of a source that these weights have not been trained on.
 
+        Episodes are known by their content, so the dataset may since have been moved, extended or merged.
+
         Returns:
             Their numbers among the source's usable episodes, as `Source.sample` takes them. None if no recorded
-            run trained on this source.
+            run had any episode of this source.
         """
-        record = self.held_out.get(_content_key(source))
-        if record is None:
-            return None
-        names = set(record.held_out)
-        return [episode for episode, name in enumerate(source.episode_names) if name in names]
-
-
-def _content_key(source: Source) -> str:
-    identity = source.identity()
-    content = [identity[key] for key in ("episodes", "frames", "state and actions", "instructions")]
-    return hashlib.blake2b(json.dumps(content).encode(), digest_size=8).hexdigest()
+        return unseen_episodes(self.held_out, source)
