@@ -18,7 +18,7 @@ from thinkworld_policy.serving import RemotePolicy, run_episode
 JOINTS = ("joint1", "joint2", "joint3", "joint4", "joint5", "joint6", "gripper")
 CHANNELS = tuple(f"{side}_{joint}" for side in ("left", "right") for joint in JOINTS)
 MAX_MOVE = 0.1
-"""Per command, in radians or in the gripper's range. The policy enforces no limit of its own."""
+"""Per command, in radians or in the gripper's range."""
 
 
 class Arm:
@@ -60,8 +60,7 @@ class BimanualRobot:
 
     def act(self, action):
         for arm, target in zip(self.arms, np.split(action, 2), strict=True):
-            now = arm.read()
-            arm.move_to(np.clip(target, now - MAX_MOVE, now + MAX_MOVE))
+            arm.move_to(target)
 
     def close(self):
         for arm in self.arms:
@@ -78,9 +77,7 @@ class SimulatedRobot:
         self.environment.reset(np.random.default_rng(0))
 
     def observe(self):
-        return Observation(
-            self.environment.pictures(), self.environment.instruction, self.environment.state()
-        )
+        return Observation(self.environment.images(), self.environment.instruction, self.environment.state())
 
     def act(self, action):
         return self.environment.step(action)
@@ -114,7 +111,12 @@ def main(arguments=None):
             robot = BimanualRobot(options.instruction)
         stack.enter_context(closing(robot))
         report = run_episode(
-            policy, robot, max_steps=options.steps, rate=options.rate, asynchronous=options.asynchronous
+            policy,
+            robot,
+            max_steps=options.steps,
+            rate=options.rate,
+            asynchronous=options.asynchronous,
+            max_move=None if options.metaworld else MAX_MOVE,
         )
     print(f"{report} with {policy.path}")
     return robot, report

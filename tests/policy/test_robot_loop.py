@@ -5,15 +5,17 @@ import re
 import runpy
 import threading
 from concurrent.futures import Future
+from contextlib import nullcontext
 from itertools import cycle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkworld_episodes import Embodiment, Observation, Scale, Statistics
+from thinkworld_episodes import Embodiment, InputError, Observation, Scale, Statistics
 from thinkworld_policy import Policy, save_model
 from thinkworld_policy.serving import EpisodeReport, ServerConfig, run_episode, serve
 
@@ -173,6 +175,36 @@ def test_the_robot_moves_during_a_real_call_which_ends_before_the_next_episode(f
     assert events == ["reset", True, "reset"]
 
 
+@pytest.mark.parametrize(
+    ("result", "done"),
+    [
+        (True, True),
+        (np.True_, True),
+        (False, False),
+        (None, False),
+        (1, False),
+        ("ok", False),
+        ({"a": 1}, False),
+        (np.ones(2), False),
+    ],
+)
+def test_only_true_ends_the_episode(result, done):
+    clock = Clock()
+    robot = Counter(clock)
+    robot.act = lambda _: result
+    report = run_episode(Oracle(clock), robot, max_steps=3, clock=clock)
+    assert (report.done, report.steps) == (done, 1 if done else 3)
+
+
+@pytest.mark.parametrize("delays", [None, [1]])
+@pytest.mark.parametrize("execute_steps", [1, 3, 8])
+def test_the_number_of_executed_steps_can_be_set(execute_steps, delays):
+    policy, robot, _ = drive(delays, max_steps=18, execute_steps=execute_steps)
+    assert [step for step, _ in robot.actions] == list(range(18))
+    asked = [8 * time for time, *_ in policy.calls]
+    assert asked == list(range(0, 18, execute_steps))[: len(asked)] and len(asked) >= 17 // execute_steps
+
+
 def test_channels_are_matched_by_name():
     clock = Clock()
     robot = Counter(clock)
@@ -198,6 +230,149 @@ def test_a_bad_chunk_never_reaches_the_robot(chunk):
 def test_bad_settings_are_refused(options):
     with pytest.raises(ValueError, match="must be positive"):
         drive(**options)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"execute_steps": 0}, "give 1 to 8"),
+        ({"execute_steps": 9}, "give 1 to 8"),
+        ({"max_move": 0}, "must be positive"),
+        ({"max_move": math.nan}, "must be positive"),
+        ({"max_move": {"wrist": 1}}, "the actions are"),
+        ({"max_move": 1}, "where they start"),
+        ({"instruction": "Go."}, "its own instruction"),
+    ],
+)
+def test_settings_that_cannot_be_followed_are_refused(options, cause):
+    with pytest.raises(InputError, match=cause):
+        drive(max_steps=1, **options)
+
+
+class Follower:
+    """Has the methods of LeRobot's SO-101, with its joints in another order than the checkpoint's."""
+
+    def __init__(self, **config):
+        self.config, self.sent = SimpleNamespace(**config), []
+        self.positions = {"gripper.pos": 10.0, "elbow.pos": -20.0}
+        self.action_features = dict.fromkeys(self.positions, float)
+        self.cameras = {"front": np.zeros((8, 8, 3), np.uint8)}
+
+    def get_observation(self):
+        return self.positions | self.cameras | {"front_depth": np.zeros((8, 8, 1)), "load": 0.5}
+
+    def send_action(self, action):
+        self.sent.append([action["elbow.pos"], action["gripper.pos"]])
+        self.positions |= action
+        return action
+
+
+def follow(robot, target=(30, 11), steps=3, embodiment=None, **options):
+    """Runs a policy that always asks for `target`, and gives the observations that it got."""
+    names, seen = ("elbow.pos", "gripper.pos"), []
+    fields = {"cameras": ("front",), "state_names": names, "action_names": names, "control": "absolute joint"}
+    policy = SimpleNamespace(
+        embodiment=Embodiment(name="so101", setup="", fps=4, **fields | (embodiment or {})),
+        reset=lambda: None,
+        infer=lambda observation: seen.append(observation) or np.resize(np.float32(target), (4, 2)),
+    )
+    run_episode(policy, robot, max_steps=steps, clock=Clock(), **{"instruction": "Go."} | options)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (("elbow.pos", "gripper.pos"), {}),
+        (("elbow", "gripper"), {}),
+        (("motor_0", "motor_1"), {"motor_0": "elbow.pos", "motor_1": "gripper"}),
+    ],
+)
+def test_a_lerobot_robot_is_taken_as_it_is(names, keys):
+    robot = Follower()
+    seen = follow(robot, embodiment={"state_names": names, "action_names": names}, robot_keys=keys)
+    assert robot.sent == [[30, 11]] * 3
+    assert [observation.state.tolist() for observation in seen] == [[-20, 10], [30, 11]]
+    assert (list(seen[0].images), seen[0].instruction) == (["front"], "Go.")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"instruction": None}, "instruction="),
+        ({"embodiment": {"state_names": ("main_elbow",)}}, "robot_keys"),
+        ({"embodiment": {"action_names": ("elbow.pos",)}}, "takes the actions"),
+        ({"embodiment": {"cameras": ("top",)}}, "cameras"),
+        ({"robot_keys": {"knee": "elbow.pos"}}, "has only"),
+        ({"robot_keys": {"gripper.pos": "elbow.pos"}}, "its own key"),
+    ],
+)
+def test_a_lerobot_robot_that_does_not_fit_is_refused(options, cause):
+    robot = Follower()
+    with pytest.raises(InputError, match=cause):
+        follow(robot, **options)
+    assert not robot.sent
+
+
+def test_a_wrist_camera_may_be_absent_but_not_misnamed():
+    robot, embodiment = Follower(), {"cameras": ("front", "wrist"), "wrist_cameras": ("wrist",)}
+    assert list(follow(robot, embodiment=embodiment)[0].images) == ["front"]
+    robot.cameras["hand"] = robot.cameras["front"]
+    with pytest.raises(InputError, match="cameras"):
+        follow(robot, embodiment=embodiment)
+    seen = follow(robot, embodiment=embodiment, robot_keys={"wrist": "hand"})
+    assert list(seen[0].images) == ["front", "wrist"]
+
+
+@pytest.mark.parametrize(
+    ("config", "fits"),
+    [
+        ({"use_degrees": True}, {"deg"}),
+        ({"use_degrees": False}, {"normalized"}),
+        ({"use_degrees": False, "type": "yam_follower"}, {"rad"}),
+        (
+            {
+                "left_arm_config": SimpleNamespace(use_degrees=True),
+                "right_arm_config": SimpleNamespace(use_degrees=False),
+            },
+            set(),
+        ),
+        ({}, {"deg", "normalized", "rad", "ticks", "legacy_deg"}),
+    ],
+)
+def test_a_robot_set_to_another_unit_is_refused(config, fits):
+    for unit in (None, "deg", "normalized", "rad", "ticks", "legacy_deg"):
+        robot, accepted = Follower(**config), unit is None or unit in fits
+        with nullcontext() if accepted else pytest.raises(InputError, match="was trained in"):
+            follow(robot, embodiment={"joint_unit": unit})
+        assert bool(robot.sent) == accepted
+
+
+@pytest.mark.parametrize(
+    ("control", "max_move", "sent"),
+    [
+        ("absolute joint", 20, [[0, 30], [20, 50], [30, 60]]),
+        ("absolute joint", {"elbow.pos": 2}, [[-18, 60], [-16, 60], [-14, 60]]),
+        ("delta joint", 2, [[2, 60]] * 3),
+        ("joint velocity", {"gripper.pos": 5}, [[30, 5]] * 3),
+    ],
+)
+def test_moves_are_capped_from_the_measured_state_on(control, max_move, sent):
+    robot = Follower()
+    follow(robot, (30, 60), embodiment={"control": control}, max_move=max_move)
+    assert robot.sent == sent
+
+
+@settings(derandomize=True, max_examples=30, deadline=None, database=None)
+@given(st.lists(st.integers(-100, 100), min_size=4, max_size=4), st.integers(1, 300))
+def test_no_move_exceeds_the_cap_and_a_move_within_it_is_unchanged(targets, cap):
+    robot = Follower()
+    follow(robot, targets, steps=6, max_move=cap)
+    path = np.array([[-20, 10], *robot.sent])
+    wanted = np.resize(targets, (6, 2))
+    assert np.abs(np.diff(path, axis=0)).max() <= cap
+    near = np.abs(wanted - path[:-1]) <= cap
+    assert (path[1:] == wanted)[near].all()
 
 
 @pytest.fixture

@@ -19,7 +19,9 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync import server as sync_server
 from websockets.sync.client import connect
 
+from thinkworld_episodes import InputError
 from thinkworld_policy import Policy, save_model
+from thinkworld_policy.checkpoint.manifest import StageRecord
 from thinkworld_policy.serving import RemotePolicy, ServerConfig, cli, serve
 
 TOKEN = "0123456789abcdef"
@@ -46,7 +48,7 @@ def policy(model):
 @pytest.fixture
 def start(policy, stack):
     def start(**settings):
-        config = ServerConfig(**{"port": 0, "idle_reset": 3600} | settings)
+        config = ServerConfig(**{"port": 0} | settings)
         return stack.enter_context(serve(policy, config))
 
     return start
@@ -54,9 +56,11 @@ def start(policy, stack):
 
 @pytest.fixture
 def openpi(stack):
-    def open_client(server, **options):
+    def open_client(server, marks_episodes=True, **options):
         client = WebsocketClientPolicy("127.0.0.1", server.port, **options)
         stack.callback(client._ws.close)
+        if marks_episodes:
+            client.infer({"reset": True})
         return client
 
     return open_client
@@ -115,25 +119,46 @@ def test_a_reset_begins_an_episode(policy, start, openpi, episode, alone):
     same(reply["actions"], in_process(policy, [c])[0])
 
 
-@pytest.mark.parametrize("sign", ["instruction", "time", "home", "pause"])
-def test_signs_of_a_new_episode_count_only_for_clients_that_send_no_reset(
-    policy, start, openpi, episode, sign
-):
-    server = start(idle_reset=0) if sign == "pause" else start()
-    a, b, c = (replace(o, time=i / 2) for i, o in enumerate(episode()))
-    changes = {"instruction": "Shut it.", "time": 0.0, "state": a.state + np.float32(0.01)}
-    name = {"home": "state"}.get(sign, sign)
-    c = replace(c, **({name: changes[name]} if name in changes else {}))
+def wiping(episode):
+    """A robot that keeps returning to its first state, and gets another instruction on the way."""
+    observations = episode(calls=5)
+    observations[2::2] = [replace(o, state=observations[0].state) for o in observations[2::2]]
+    return [*observations[:4], replace(observations[4], instruction="Shut it.")]
 
-    silent = openpi(server)
-    same([silent.infer(flat(o, time=o.time)) for o in (a, b, c)][-1]["actions"], in_process(policy, [c])[0])
-    explicit = openpi(server)
-    explicit.infer(flat(a, time=a.time, reset=True)), explicit.infer(flat(b, time=b.time))
-    if sign == "time":
-        with pytest.raises(RuntimeError, match="time went back"):
-            explicit.infer(flat(c, time=c.time))
-    else:
-        same(explicit.infer(flat(c, time=c.time))["actions"], in_process(policy, [a, b, c])[-1])
+
+@pytest.mark.parametrize("first", [True, False])
+def test_only_a_reset_ends_a_marked_episode(policy, start, openpi, episode, first):
+    client, observations = openpi(start(), marks_episodes=False), wiping(episode)
+    client.infer(flat(observations[3]))
+    replies = [client.infer(flat(observations[0], reset=first))]
+    replies += [client.infer(flat(o)) for o in observations[1:]]
+    same([reply["actions"] for reply in replies], in_process(policy, observations))
+    assert all(reply["keeps_history"] for reply in replies)
+    with pytest.raises(RuntimeError, match="time went back"):
+        client.infer(flat(observations[0], time=0.0))
+
+
+def test_a_client_that_marks_no_episodes_gets_no_history_and_is_told(
+    policy, start, openpi, episode, monkeypatch, caplog
+):
+    histories, prompt = [], policy.model.processor.prompt
+    server, observations = start(steps_per_call=1), wiping(episode)
+    client, other = (openpi(server, marks_episodes=False) for _ in range(2))
+    assert '"reset": True' in client.get_server_metadata()["episodes"]
+
+    def spy(_, observation, *arguments, **options):
+        histories.append(len(observation.history))
+        return prompt(observation, *arguments, **options)
+
+    monkeypatch.setattr(type(policy.model.processor), "prompt", spy)
+    replies = [client.infer(flat(o, time=float(i % 3))) for i, o in enumerate(observations)]
+    assert histories == [0] * 5 and not any(reply["keeps_history"] for reply in replies)
+    assert caplog.text.count("sends no reset") == 1
+    same(replies[0]["actions"], in_process(policy, observations[:1])[0])
+    # What came before makes no difference, but the noise is new in each call.
+    repeated = [other.infer(flat(observations[-1]))["actions"] for _ in observations]
+    same(repeated[-1], replies[-1]["actions"])
+    assert len({chunk.tobytes() for chunk in repeated}) == 5
 
 
 def test_steps_per_call_gives_the_time_of_a_client_that_sends_none(policy, start, openpi, episode):
@@ -167,7 +192,7 @@ def test_a_refused_request_costs_neither_the_connection_nor_its_history(policy, 
         connection.send(msgpack_numpy.packb(frame) if isinstance(frame, dict) else frame)
         return connection.recv()
 
-    ask(flat(a))
+    ask(flat(a, reset=True))
     pointers = {b"__ndarray__": True, b"data": bytes(8), b"dtype": "|O", b"shape": [1]}
     for frame, cause in [
         ("hello", "text frame"),
@@ -179,6 +204,9 @@ def test_a_refused_request_costs_neither_the_connection_nor_its_history(policy, 
         ({}, "no instruction"),
         (flat(b, **{"observation/state": [0, np.nan, 0]}), "not finite in ['elbow']"),
         (flat(b, **{"observation/image": b.images["front"] / 255}), "uint8"),
+        (flat(b, **{"observation/state": [0, [1, 2], 0]}), "state"),
+        (flat(b, prompt=b"\xff"), "not UTF-8"),
+        (flat(b, remaining=[[1, 2], [3]]), "remaining"),
         (flat(b, prompt=7), "instruction must be text"),
         (flat(b, time="now"), "The time is"),
         (flat(b, history=3), "`history`"),
@@ -203,12 +231,14 @@ def test_dropped_and_oversized_connections_do_not_stop_the_server(policy, start,
     same(openpi(server).infer(flat(a))["actions"], in_process(policy, [a])[0])
 
 
-def test_health_is_answered_during_a_call_and_a_failure_stays_in_the_log(monkeypatch, start, episode, stack):
+def test_health_is_answered_during_a_call_and_a_failure_stays_in_the_log(
+    monkeypatch, start, episode, stack, caplog
+):
     entered, release = threading.Event(), threading.Event()
 
     def fail(*_, **__):
         entered.set(), release.wait(120)
-        raise RuntimeError("/secret/path")
+        raise ValueError("/secret/path")
 
     monkeypatch.setattr(Policy, "infer", fail)
     monkeypatch.setenv("THINKWORLD_TOKEN", TOKEN)
@@ -220,7 +250,11 @@ def test_health_is_answered_during_a_call_and_a_failure_stays_in_the_log(monkeyp
         probe.request("GET", "/healthz")
         assert probe.getresponse().status == 200
         probe.close(), release.set()
-        assert str(call.exception()) == "The server failed with RuntimeError: its log has the details."
+        with pytest.raises(
+            RuntimeError, match=r"^The server failed with ValueError: its log has the details.$"
+        ):
+            call.result()
+    assert "Traceback" in caplog.text and "/secret/path" in caplog.text
 
 
 def test_the_token_is_required_once_it_is_set(start, openpi, tmp_path):
@@ -279,6 +313,12 @@ def test_channel_orders_apply_to_the_state_the_actions_and_what_remains(policy, 
     same(client.infer(request)["actions"][:, ::-1], policy.infer(a, remaining=remaining, committed=1))
 
 
+def test_remote_policy_knows_the_joint_unit(policy, start):
+    policy.embodiment = policy.embodiment.model_copy(update={"joint_unit": "deg"})
+    with RemotePolicy(start().url) as remote:
+        assert remote.embodiment.joint_unit == "deg"
+
+
 def test_remote_policy_reconnects_only_between_episodes(policy, start, stack, episode):
     server, (a, b, _) = start(), episode()
     remote = stack.enter_context(RemotePolicy(server.url))
@@ -318,6 +358,7 @@ def test_the_command_serves_a_checkpoint(model, policy, tmp_path, capsys, openpi
     save_model(model, tmp_path / "checkpoint")
     a = episode()[0]
     options = ["--port", "0", "--camera", "head=front", "--prompt", a.instruction, "--device", "cpu"]
+    options += ["--idle-reset", "0"]
     with cli.start([str(tmp_path), *options]) as server:
         assert f"ws://127.0.0.1:{server.port}" in capsys.readouterr().out
         reply = openpi(server).infer(
@@ -326,6 +367,34 @@ def test_the_command_serves_a_checkpoint(model, policy, tmp_path, capsys, openpi
         np.testing.assert_allclose(reply["actions"], policy.infer(a), rtol=1e-4, atol=1e-4)
         with pytest.raises(OSError, match="Cannot listen"):
             serve(policy, ServerConfig(port=server.port))
+
+
+def test_a_stale_expert_is_served_only_on_request(make_model, tmp_path):
+    model = make_model()
+    model.manifest = model.manifest.with_stage(StageRecord(stage="rl", steps=1, losses=(), trained=("vlm",)))
+    save_model(model, tmp_path / "checkpoint")
+    with pytest.raises(InputError, match=r"post_train.*--allow-stale-expert"):
+        cli.start([str(tmp_path), "--port", "0"])
+    with pytest.raises(InputError, match="post_train"):
+        serve(Policy(model), ServerConfig(port=0))
+    with (
+        cli.start([str(tmp_path), "--port", "0", "--allow-stale-expert"]) as server,
+        RemotePolicy(server.url) as remote,
+    ):
+        assert remote.embodiment.name == "arm"
+
+
+def test_the_command_loads_with_the_backbone_that_it_is_given(model, policy, tmp_path, monkeypatch):
+    given = {}
+    monkeypatch.setattr(Policy, "from_pretrained", lambda *_, **options: given.update(options) or policy)
+    save_model(model, tmp_path / "checkpoint")
+    backbone = type(model.backbone)
+    cli.start(
+        [str(tmp_path), "--port", "0", "--backbone", f"{backbone.__module__}:{backbone.__name__}"]
+    ).close()
+    assert given["backbone"] is backbone
+    with pytest.raises(InputError, match="no module absent_vlm"):
+        cli.start([str(tmp_path), "--backbone", "absent_vlm:Backbone"])
 
 
 @pytest.mark.parametrize(

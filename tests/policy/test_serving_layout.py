@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from openpi_client import msgpack_numpy
 
-from thinkworld_episodes import Embodiment
+from thinkworld_episodes import Embodiment, InputError
 from thinkworld_policy.serving import ServerConfig
 from thinkworld_policy.serving.layout import Layout
 from thinkworld_policy.serving.wire import MAX_DEPTH, pack, unpack
@@ -20,12 +20,12 @@ JOINTS = (*(f"joint_{i}" for i in range(7)), "gripper")
 TWO_ARMS = tuple(f"{side}_{i}" for side in ("left", "right") for i in range(7))
 
 
-def picture(shade):
+def image(shade):
     return np.full((8, 12, 3), shade, np.uint8)
 
 
 def layout(fixed, wrists=(), state=(), control="joint velocity", **settings):
-    body = Embodiment(
+    embodiment = Embodiment(
         name="robot",
         setup="a robot",
         control=control,
@@ -35,7 +35,7 @@ def layout(fixed, wrists=(), state=(), control="joint velocity", **settings):
         action_names=state,
         fps=10,
     )
-    return Layout(body, ServerConfig(**{"prompt": "Go."} | settings))
+    return Layout(embodiment, ServerConfig(**{"prompt": "Go."} | settings))
 
 
 def shades(observation):
@@ -59,13 +59,25 @@ def test_a_damaged_message_is_read_or_refused(data):
     message = bytearray(pack({"state": np.ones(2), "images": {"a": np.ones((1, 1, 3), "u1")}, "time": 1.0}))
     for _ in range(3):
         message[data.draw(st.integers(0, len(message) - 1))] = data.draw(st.integers(0, 255))
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(InputError):
         assert isinstance(unpack(bytes(message)), dict)
 
 
 @QUICK
 @given(
-    st.sampled_from(["state", "images", "image", "prompt", "time", "history", "joint_position", b"key"]),
+    st.sampled_from(
+        [
+            "state",
+            "images",
+            "image",
+            "prompt",
+            "time",
+            "history",
+            "joint_position",
+            "observation/image",
+            b"key",
+        ]
+    ),
     st.recursive(
         st.none() | st.booleans() | st.floats() | st.text(max_size=3) | st.binary(max_size=3),
         lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "b"]), inner),
@@ -73,8 +85,8 @@ def test_a_damaged_message_is_read_or_refused(data):
     ),
 )
 def test_any_value_under_any_key_is_read_or_refused(key, value):
-    request = {"image": picture(1), "state": [0, 1], key: value}
-    with contextlib.suppress(ValueError):
+    request = {"image": image(1), "state": [0, 1], key: value}
+    with contextlib.suppress(InputError):
         assert layout(("top",), state=("a", "b")).observation(request).state.shape == (2,)
 
 
@@ -90,25 +102,25 @@ def test_nesting_and_counts_are_limited():
 
 def test_our_names_and_lerobots_need_no_mapping():
     reader = layout(("top", "side"), ("hand",), ("a", "b"))
-    own = {"images": {"side": picture(2), "top": picture(1)}, "state": {"b": 2, "a": 1}, "instruction": "Hi"}
-    dotted = {"observation.images.top": picture(1), "observation.images.side": picture(2)}
+    own = {"images": {"side": image(2), "top": image(1)}, "state": {"b": 2, "a": 1}, "instruction": "Hi"}
+    dotted = {"observation.images.top": image(1), "observation.images.side": image(2)}
     for request in (own, dotted | {"observation.state": [1, 2], "prompt": b"Hi"}):
         observation = reader.observation(request)
         assert shades(observation) == {"top": 1, "side": 2}
         assert (list(observation.state), observation.instruction) == ([1, 2], "Hi")
-    assert reader.unread(own | {"rest": True}) == ["rest"]
+    assert reader.unused_keys(own | {"rest": True}) == ["rest"]
 
 
 DROID = {
-    "observation/exterior_image_1_left": picture(1),
-    "observation/wrist_image_left": picture(2),
+    "observation/exterior_image_1_left": image(1),
+    "observation/wrist_image_left": image(2),
     "observation/joint_position": np.arange(7.0),
     "observation/gripper_position": np.array([7.0]),
 }
 ALOHA = {
     "state": np.arange(14.0),
     "images": {
-        name: picture(shade).transpose(2, 0, 1)
+        name: image(shade).transpose(2, 0, 1)
         for shade, name in enumerate(("cam_high", "cam_low", "cam_left_wrist", "cam_right_wrist"))
     },
 }
@@ -156,11 +168,11 @@ def test_openpis_aloha_layout():
 )
 def test_a_camera_is_never_guessed(fixed, wrists, keys):
     with pytest.raises(ValueError, match="--camera"):
-        layout(fixed, wrists).observation({f"observation/{key}": picture(0) for key in keys})
+        layout(fixed, wrists).observation({f"observation/{key}": image(0) for key in keys})
 
 
 def test_a_mapping_overrules_names_and_drops_pictures():
-    request = {"top": picture(0), "left": picture(1), "right": picture(2), "observation/spare": picture(3)}
+    request = {"top": image(0), "left": image(1), "right": image(2), "observation/spare": image(3)}
     swapped = layout(("top",), ("left", "right"), cameras={"left": "right", "right": "left"})
     assert shades(swapped.observation(request)) == {"top": 0, "left": 2, "right": 1}
     chosen = layout(("top",), ("hand",), cameras={"spare": "top", "top": "", "left": "", "right": ""})

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
+from websockets.sync.client import connect
 
 from thinkworld_episodes import Embodiment
 from thinkworld_episodes.sampling.history import even_history
@@ -30,7 +31,9 @@ class Spy:
 
     def __init__(self, embodiment):
         self.embodiment, self.seen = embodiment, []
-        self.model = SimpleNamespace(manifest=SimpleNamespace(prompt=SimpleNamespace(history_frames=3)))
+        self.model = SimpleNamespace(
+            manifest=SimpleNamespace(prompt=SimpleNamespace(history_frames=3), expert_is_stale=False)
+        )
 
     def fork(self):
         return self
@@ -51,10 +54,10 @@ def make_server(monkeypatch):
 
 
 def frame(step):
-    picture = np.full((8, 8, 3), step, np.uint8)
+    image = np.full((8, 8, 3), step, np.uint8)
     state = np.float32([0, 0, 1, -3, 0, 0, 0.04, -0.04])
     return {
-        "images": {"agentview": picture, "wrist": picture + 100},
+        "images": {"agentview": image, "wrist": image + 100},
         "task_description": "go",
         "states": state,
     }
@@ -129,6 +132,20 @@ def test_an_unknown_state_and_a_missing_episode_are_refused(make_server):
             play(server.url, [simpler])
         with pytest.raises(RuntimeError, match="begun no episode"):
             play(server.url, [frame(0)], begin=False)
+
+
+def test_a_bug_stays_in_the_log_and_a_bad_frame_is_explained(make_server, caplog):
+    from vla_eval.protocol.messages import unpack_message
+
+    spy = Spy(LIBERO)
+    spy.infer = lambda _: int("/secret/path")
+    with make_server(spy).listen() as server:
+        with pytest.raises(RuntimeError, match="failed with ValueError: its log"):
+            play(server.url, [frame(0)])
+        with connect(server.url) as connection:
+            connection.send(b"\xc1")
+            assert "Cannot read" in unpack_message(connection.recv()).payload["error"]
+    assert "Traceback" in caplog.text and "/secret/path" in caplog.text
 
 
 def test_the_harness_sends_a_token_in_its_url(make_server, monkeypatch):

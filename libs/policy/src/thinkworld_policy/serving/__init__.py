@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from thinkworld_policy.serving.client import RemotePolicy as RemotePolicy
     from thinkworld_policy.serving.config import ServerConfig as ServerConfig
-    from thinkworld_policy.serving.loop import EpisodeReport as EpisodeReport
-    from thinkworld_policy.serving.loop import Robot as Robot
-    from thinkworld_policy.serving.loop import run_episode as run_episode
+    from thinkworld_policy.serving.robot.loop import EpisodeReport as EpisodeReport
+    from thinkworld_policy.serving.robot.loop import Robot as Robot
+    from thinkworld_policy.serving.robot.loop import run_episode as run_episode
     from thinkworld_policy.serving.server import serve as serve
 
 _MODULES = {
-    "EpisodeReport": "loop",
+    "EpisodeReport": "robot.loop",
     "RemotePolicy": "client",
-    "Robot": "loop",
+    "Robot": "robot.loop",
     "ServerConfig": "config",
-    "run_episode": "loop",
+    "run_episode": "robot.loop",
     "serve": "server",
 }
 

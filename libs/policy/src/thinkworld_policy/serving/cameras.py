@@ -1,4 +1,4 @@
-"""Which of a checkpoint's cameras each picture of a request shows."""
+"""Decides which of a checkpoint's cameras each image of a request shows."""
 
 import re
 from collections.abc import Mapping
@@ -22,18 +22,29 @@ _SAME_VIEW = (
 """openpi's DROID and ALOHA keys, with the names that datasets give to the same cameras."""
 
 
-def short(key: str) -> str:
-    """`observation/images/top` and `observation.images.top` are both `top`."""
+def short_key(key: str) -> str:
+    """Drops a key's prefix: `observation/images/top` and `observation.images.top` are both `top`."""
     return _PREFIX.sub("", key, count=1)
 
 
-def assign(pictures: Mapping[str, Any], embodiment: Embodiment, chosen: Mapping[str, str]) -> dict[str, Any]:
-    """The pictures by camera. `chosen` maps short keys to cameras, and overrules every other rule."""
-    taken = {chosen[short(key)] for key in pictures if short(key) in chosen}
+def assign_cameras(
+    images: Mapping[str, Any], embodiment: Embodiment, chosen: Mapping[str, str]
+) -> dict[str, Any]:
+    """Names each image by its camera, and refuses to guess.
+
+    Args:
+        images: A request's images, by the client's keys.
+        embodiment: The robot whose cameras they show.
+        chosen: Cameras by short key, which overrule every other rule. An empty camera drops the image.
+
+    Returns:
+        `[height, width, 3]` images by camera name, in the embodiment's order.
+    """
+    taken = {chosen[short_key(key)] for key in images if short_key(key) in chosen}
     keys: dict[str, str] = {}
     unknown = []
-    for key in pictures:
-        name = short(key)
+    for key in images:
+        name = short_key(key)
         camera = chosen[name] if name in chosen else _recognise(name, embodiment)
         if camera is None or (camera in taken and name not in chosen):
             unknown.append(key)
@@ -44,13 +55,13 @@ def assign(pictures: Mapping[str, Any], embodiment: Embodiment, chosen: Mapping[
             )
         elif camera:
             keys[camera] = key
-    # A wrist view may be absent, but a picture left over may be that view under another name.
+    # A wrist view may be absent, but an image left over may be that view under another name.
     if unknown and (missing := [camera for camera in embodiment.cameras if camera not in keys]):
         raise InputError(
             f"Cannot tell whether {unknown} show the cameras {missing} of {embodiment.name}: send them by"
             " those names, or serve with --camera KEY=CAMERA (or --camera KEY= to drop one)."
         )
-    return {camera: _channels_last(pictures[keys[camera]]) for camera in embodiment.cameras if camera in keys}
+    return {camera: _channels_last(images[keys[camera]]) for camera in embodiment.cameras if camera in keys}
 
 
 def _recognise(name: str, embodiment: Embodiment) -> str | None:
@@ -63,8 +74,8 @@ def _recognise(name: str, embodiment: Embodiment) -> str | None:
     return fits[0] if len(fits) == 1 else None
 
 
-def _channels_last(picture: Any) -> Any:
-    # openpi's ALOHA client sends [3, height, width]. No picture that the policy takes is 3 pixels high.
-    if isinstance(picture, np.ndarray) and picture.ndim == 3 and picture.shape[0] == 3:
-        return np.ascontiguousarray(picture.transpose(1, 2, 0))
-    return picture
+def _channels_last(image: Any) -> Any:
+    # openpi's ALOHA client sends [3, height, width]. No image that the policy takes is 3 pixels high.
+    if isinstance(image, np.ndarray) and image.ndim == 3 and image.shape[0] == 3:
+        return np.ascontiguousarray(image.transpose(1, 2, 0))
+    return image

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 from pydantic import ValidationError
 
 from thinkworld_episodes import InputError
+from thinkworld_episodes.plugins import resolve
 from thinkworld_policy.checkpoint.folders import locate_whole
 from thinkworld_policy.command import as_command
 from thinkworld_policy.serving.config import TOKEN_VARIABLE, ServerConfig
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from thinkworld_policy.serving.listener import Listener
 
 _NEEDS = {"openpi": ("server", ("msgpack", "websockets")), "vla-eval": ("vla-eval", ("vla_eval",))}
+"""Each protocol's extra, and the modules that it installs."""
+_log = logging.getLogger(__name__)
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -49,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", choices=["auto", "bf16", "fp32"], default="auto")
     add("--eager", action="store_true", help="no compilation and no CUDA graphs")
     add("--seed", type=int, default=0, metavar="N", help="of each episode's noise")
+    add("--backbone", metavar="MODULE:NAME", help="the class of a checkpoint's VLM, if it is not one of ours")
+    add("--allow-stale-expert", action="store_true", help="serve a checkpoint that still needs post-training")
     add = parser.add_argument_group("access").add_argument
     add("--host", help="default: %(default)s; any address but loopback needs a token")
     add("--port", type=int, metavar="N", help="default: %(default)s; 0 takes a free one")
@@ -56,20 +61,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-connections", type=int, metavar="N", help="default: %(default)s")
     add("--max-message-mib", type=int, metavar="N", help="default: %(default)s")
     add = parser.add_argument_group("clients that name things differently").add_argument
-    add(
-        "--camera", type=_pair, action="append", default=[], metavar="KEY=CAMERA", help="KEY= drops a picture"
-    )
+    add("--camera", type=_pair, action="append", default=[], metavar="KEY=CAMERA", help="KEY= drops an image")
     add("--state-keys", type=_names, metavar="A,B", help="keys whose values, joined, are the state")
     add("--state-order", type=_names, metavar="A,B", help="the state's channels as clients send them")
     add("--action-order", type=_names, metavar="A,B", help="the action's channels as clients want them")
     add("--prompt", metavar="TEXT", help="the instruction for requests that bring none")
-    add = parser.add_argument_group("clients that send no reset or no time").add_argument
-    add("--idle-reset", type=float, metavar="SECONDS", help="default: %(default)s; 0 keeps no history")
+    add = parser.add_argument_group("clients that send no time").add_argument
     add("--steps-per-call", type=int, metavar="N", help="actions executed per call; default: half a chunk")
+    add("--idle-reset", type=float, help=argparse.SUPPRESS)
     return parser
 
 
 def start(arguments: Sequence[str] | None = None) -> "Listener":
+    """Loads the checkpoint and starts the server that these command-line arguments describe."""
     options = _parser().parse_args(arguments)
     fields = {name: value for name, value in vars(options).items() if name in ServerConfig.model_fields}
     try:
@@ -79,8 +83,8 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
         raise InputError(f"--{str(problem['loc'][0]).replace('_', '-')}: {problem['msg']}.") from error
     if options.seed < 0:
         raise InputError("--seed must be 0 or more.")
-    if options.protocol == "vla-eval" and config.idle_reset != ServerConfig().idle_reset:
-        raise InputError("vla-eval marks its own episodes: leave out --idle-reset.")
+    if options.idle_reset is not None:
+        _log.warning("--idle-reset has no effect: a client that sends no reset always gets no history.")
     # Loading can take minutes, so everything that can fail without it fails first.
     config.token()
     extra, modules = _NEEDS[options.protocol]
@@ -89,9 +93,13 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
             f"This needs {' and '.join(modules)}: install thinkworld-policy with its {extra} extra."
         )
     folder = locate_whole(options.checkpoint, future_head=False)
+    backbone = resolve(options.backbone) if options.backbone else None
 
+    from thinkworld_policy.checkpoint.storage import load_manifest
     from thinkworld_policy.inference.runtime import Policy
 
+    manifest = load_manifest(folder)
+    config.check_checkpoint(manifest, manifest.robot(options.embodiment))
     policy = Policy.from_pretrained(
         folder,
         options.embodiment,
@@ -99,6 +107,7 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
         precision=options.precision,
         seed=options.seed,
         eager=options.eager,
+        backbone=backbone,
     )
     if options.protocol == "vla-eval":
         from thinkworld_policy.serving.harness import ThinkWorldServer
@@ -108,13 +117,13 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
         from thinkworld_policy.serving.server import serve
 
         listener = serve(policy, config)
-    body = policy.embodiment
+    embodiment = policy.embodiment
     print(
-        f"Robot:   {body.name}, {body.setup} ({policy.path})\n"
-        f"Cameras: {', '.join(body.cameras)}\n"
-        f"State:   {', '.join(config.state_order or body.state_names) or 'none'}\n"
-        f"Actions: {', '.join(config.action_order or body.action_names)}"
-        f" ({body.control} control, {body.steps} steps at {body.fps:g} Hz)\n"
+        f"Robot:   {embodiment.name}, {embodiment.setup} ({policy.path})\n"
+        f"Cameras: {', '.join(embodiment.cameras)}\n"
+        f"State:   {', '.join(config.state_order or embodiment.state_names) or 'none'}\n"
+        f"Actions: {', '.join(config.action_order or embodiment.action_names)}"
+        f" ({embodiment.control} control, {embodiment.steps} steps at {embodiment.fps:g} Hz)\n"
         f"Serving {options.protocol}'s protocol on {listener.url}",
         flush=True,
     )
@@ -122,6 +131,7 @@ def start(arguments: Sequence[str] | None = None) -> "Listener":
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs `thinkworld-serve` until Ctrl-C or SIGTERM."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X")
     logging.getLogger(__package__).setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

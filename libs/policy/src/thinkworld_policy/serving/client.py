@@ -14,13 +14,19 @@ from websockets.sync.client import ClientConnection, connect
 from thinkworld_episodes import Embodiment, InputError, Observation
 from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.serving.config import ServerConfig, checked_token, read_token
-from thinkworld_policy.serving.wire import VERSION, pack, unpack
+from thinkworld_policy.serving.wire import SERVER_FAILED, VERSION, pack, unpack
 
 _DEFAULTS = ServerConfig()
 
 
 class RemotePolicy:
-    """`token` is by default `THINKWORLD_TOKEN`. `timeout` allows for a first call that compiles."""
+    """A client of `thinkworld-serve` with the `reset` and `infer` of `Policy`. It connects when it is made.
+
+    Args:
+        url: The server's address, as `ws://HOST:PORT`.
+        token: The server's token. By default, `THINKWORLD_TOKEN`.
+        timeout: Seconds to wait for a reply. The default allows for a first call that compiles.
+    """
 
     def __init__(
         self,
@@ -34,9 +40,9 @@ class RemotePolicy:
         self._token = read_token() if token is None else checked_token(token.strip(), "token=")
         self._stack, self._lock = ExitStack(), threading.Lock()
         self._connection: ClientConnection | None = None
-        self._begins = True
+        self._new_episode = True
         metadata = self._connect()
-        self.embodiment = Embodiment.model_validate(metadata["embodiment"])
+        self.embodiment = _embodiment(metadata)
         self.environments: dict[str, dict[str, Any]] = metadata["environments"]
         """How each simulator rendered the checkpoint's demonstrations."""
         self.path = f"{self.url}, {metadata['path']}"
@@ -44,31 +50,47 @@ class RemotePolicy:
     def reset(self) -> None:
         """Begins an episode. Only this reconnects, since a lost connection takes its history with it."""
         with self._lock:
-            self._begins = True
+            self._new_episode = True
             if self._connection is None or self._connection.protocol.state is not State.OPEN:
                 self.close()
-                if Embodiment.model_validate(self._connect()["embodiment"]) != self.embodiment:
+                if _embodiment(self._connect()) != self.embodiment:
                     self.close()
                     raise InputError(f"{self.url} now serves another embodiment: make a new RemotePolicy.")
 
     def infer(
         self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
     ) -> NDArray[np.float32]:
-        """As `Policy.infer`. A refusal is a ValueError, and a lost server a ConnectionError."""
+        """Asks the server for the next action chunk.
+
+        Args:
+            observation: The current uint8 RGB images, the instruction, and the state in native units.
+            remaining: For real-time chunking, the `[left, channels]` actions of the last chunk that had not been
+                executed when the observation was taken.
+            committed: How many of those will be executed before the reply arrives.
+
+        Returns:
+            `[steps, channels]` actions in native units, in the order of `embodiment.action_names`.
+
+        Raises:
+            InputError: The request was refused. The episode can go on.
+            RuntimeError: The server failed, and its log has the traceback.
+            ConnectionError: The server is lost or did not reply in time.
+        """
         request = dict(vars(checked(observation, self.embodiment)))
         if remaining is not None:
             request |= {"remaining": checked_actions(remaining, self.embodiment), "committed": committed}
         with self._lock:
-            data = pack(request | {"reset": self._begins})
-            with self._talking() as connection:
+            data = pack(request | {"reset": self._new_episode})
+            with self._exchange() as connection:
                 connection.send(data)
                 reply = connection.recv(self.timeout)
             if isinstance(reply, str):
-                raise InputError(reply)
-            self._begins = False
+                raise RuntimeError(reply) if reply.startswith(SERVER_FAILED) else InputError(reply)
+            self._new_episode = False
         return unpack(reply)["actions"]
 
     def close(self) -> None:
+        """Closes the connection. `reset` opens a new one."""
         self._connection = None
         self._stack.close()
 
@@ -82,7 +104,7 @@ class RemotePolicy:
         options: dict[str, Any] = {
             "additional_headers": {"Authorization": f"Api-Key {self._token}"} if self._token else None,
             "compression": None,
-            # A proxy that the environment names for the web has no business with a robot's pictures or token.
+            # A proxy that the environment names for the web has no business with a robot's images or token.
             "proxy": None,
             "close_timeout": 1,
             # Compiling can keep a live server from answering pings. `timeout` finds a dead one.
@@ -97,7 +119,7 @@ class RemotePolicy:
             raise ConnectionError(f"{self.url} answered {error.response.status_code}: {reason}") from error
         except (OSError, WebSocketException) as error:
             raise ConnectionError(f"Cannot reach {self.url} ({error}): start thinkworld-serve.") from error
-        with self._talking() as connection:
+        with self._exchange() as connection:
             metadata = unpack(connection.recv(self.timeout))
             if "thinkworld" not in metadata:
                 raise InputError(f"{self.url} is not thinkworld-serve: check the address.")
@@ -108,8 +130,8 @@ class RemotePolicy:
             return metadata
 
     @contextmanager
-    def _talking(self) -> Iterator[ClientConnection]:
-        """Any interruption closes the connection, or its late reply would answer the next observation."""
+    def _exchange(self) -> Iterator[ClientConnection]:
+        """Lends the connection, and closes it on any interruption: a late reply would answer the next request."""
         if self._connection is None:
             raise ConnectionError(f"The connection to {self.url} is closed: reset() opens a new one.")
         try:
@@ -120,3 +142,7 @@ class RemotePolicy:
                 cause = f"no reply in {self.timeout:g} s" if isinstance(error, TimeoutError) else error
                 raise ConnectionError(f"Lost {self.url} ({cause}): reset() connects again.") from error
             raise
+
+
+def _embodiment(metadata: dict[str, Any]) -> Embodiment:
+    return Embodiment.model_validate(metadata["embodiment"] | {"joint_unit": metadata.get("joint_unit")})

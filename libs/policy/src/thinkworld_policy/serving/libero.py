@@ -9,6 +9,7 @@ _POSE = ("x", "y", "z", "rx", "ry", "rz")
 
 
 def is_libero(embodiment: Embodiment) -> bool:
+    """Tells whether an embodiment has the channels of the `libero` preset."""
     return embodiment.state_names == (*_POSE, "left_finger", "right_finger") and embodiment.action_names in (
         (*_POSE, "gripper"),
         (*_POSE, "gripper_open"),
@@ -16,7 +17,7 @@ def is_libero(embodiment: Embodiment) -> bool:
 
 
 def dataset_state(state: NDArray[np.floating]) -> NDArray[np.floating]:
-    """The same pose, with the rotation vector on the datasets' side of a half turn.
+    """Rewrites a state's rotation vector as the datasets record the same rotation.
 
     The hand points down, half a turn about x. The datasets let rx pass through +pi. vla-eval's LIBERO-Pro has
     no setting for that, and jumps to -pi.
@@ -28,7 +29,7 @@ def dataset_state(state: NDArray[np.floating]) -> NDArray[np.floating]:
 
 
 def simulator_actions(actions: NDArray[np.float32], embodiment: Embodiment) -> NDArray[np.float32]:
-    """The simulator's gripper is -1 open and +1 closed."""
+    """Converts `[steps, 7]` actions to the simulator's gripper, which is -1 open and +1 closed."""
     actions = actions.copy()
     if embodiment.action_names[-1] == "gripper_open":
         actions[:, -1] = 1 - 2 * actions[:, -1]

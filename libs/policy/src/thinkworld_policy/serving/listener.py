@@ -48,14 +48,17 @@ class Listener:
 
     @property
     def url(self) -> str:
+        """The address for clients, with the port that was really bound."""
         return f"ws://[{self.host}]:{self.port}" if ":" in self.host else f"ws://{self.host}:{self.port}"
 
     def wait(self) -> None:
+        """Blocks until the server is closed."""
         # Windows does not deliver Ctrl-C during a join without a timeout.
         while self._thread.is_alive():
             self._thread.join(1)
 
     def close(self) -> None:
+        """Closes every connection and stops listening."""
         if not self._stop.done():
             self._stop.set_result(None)
         self.wait()

@@ -1,5 +1,9 @@
-"""openpi's messages: msgpack maps, in which an array is its bytes, its dtype and its shape."""
+"""What goes over the socket: openpi's msgpack maps, and errors as one line of text.
 
+In a map, an array is its bytes, its dtype and its shape.
+"""
+
+import logging
 import re
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -10,20 +14,26 @@ import numpy as np
 from thinkworld_episodes import InputError
 
 VERSION = 1
-"""Of what our client and server say beyond openpi's protocol."""
+"""The version of what our client and server add to openpi's protocol."""
+SERVER_FAILED = "The server failed with"
+"""How an error reply begins when the request is not to blame."""
 MAX_DEPTH = 8
 MAX_VALUES = 65_536
 """Entries in all the lists and maps of a message. An array counts as a few, whatever its size."""
 _MAX_LENGTH = 4096
+_MAX_ERROR_LENGTH = 2000
 # Any other dtype could make numpy read a client's bytes as pointers.
 _NUMERIC = re.compile(r"[<>|=]?[biuf][1248]")
+_log = logging.getLogger(__name__)
 
 
 def pack(message: Mapping[str, Any]) -> bytes:
+    """Encodes a map whose values may be numeric arrays."""
     return msgpack.packb(message, default=_encode)
 
 
 def unpack(data: bytes | str) -> dict[Any, Any]:
+    """Decodes a frame from an untrusted peer, or raises an InputError that says what is wrong with it."""
     if isinstance(data, str):
         raise InputError("Got a text frame: send each request as one binary frame of msgpack.")
     values = 0
@@ -49,11 +59,25 @@ def unpack(data: bytes | str) -> dict[Any, Any]:
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
         raise InputError(
             f"Cannot read the message ({str(error)[:200] or type(error).__name__}):"
-            " send a msgpack map, with pictures as numpy arrays."
+            " send a msgpack map, with images as numpy arrays."
         ) from error
     if not isinstance(message, dict):
         raise InputError(f"The message is of type {type(message).__name__}: send a msgpack map.")
     return message
+
+
+def error_reply(error: Exception, client: str) -> str:
+    """Logs an error and gives the line that the client gets.
+
+    Bad input is explained to the client. Anything else is a bug: its message may hold the server's paths, so it
+    goes only to the log, with its traceback.
+    """
+    if getattr(error, "is_input_error", False):
+        line = " ".join(str(error)[:_MAX_ERROR_LENGTH].split())
+        _log.warning("%s was refused: %s", client, line)
+        return line
+    _log.error("%s could not be answered.", client, exc_info=error)
+    return f"{SERVER_FAILED} {type(error).__name__}: its log has the details."
 
 
 def _encode(value: Any) -> Any:
