@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from thinkworld_evaluation.intervals import Measure as Measure
     from thinkworld_evaluation.intervals import mean_interval as mean_interval
     from thinkworld_evaluation.metaworld import with_metaworld as with_metaworld
+    from thinkworld_evaluation.open_loop.command import evaluate_open_loop as evaluate_open_loop
+    from thinkworld_evaluation.open_loop.scoring import held_out_action_error as held_out_action_error
+    from thinkworld_evaluation.open_loop.stored import OpenLoop as OpenLoop
     from thinkworld_evaluation.progress import console as console
     from thinkworld_evaluation.progress import progress_bar as progress_bar
     from thinkworld_evaluation.reports.command import report as report
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
     from thinkworld_evaluation.results import conclude_run as conclude_run
     from thinkworld_evaluation.runs import RunFolder as RunFolder
     from thinkworld_evaluation.tables import print_benchmark as print_benchmark
+    from thinkworld_evaluation.tables import print_open_loop as print_open_loop
     from thinkworld_evaluation.tables import print_results as print_results
 
 _NAMES = {
@@ -28,12 +32,15 @@ _NAMES = {
     "config": ("ReportConfig",),
     "intervals": ("Measure", "mean_interval"),
     "metaworld": ("with_metaworld",),
+    "open_loop.command": ("evaluate_open_loop",),
+    "open_loop.scoring": ("held_out_action_error",),
+    "open_loop.stored": ("OpenLoop",),
     "progress": ("console", "progress_bar"),
     "reports.command": ("report",),
     "reports.page": ("write_report",),
     "results": ("conclude_run",),
     "runs": ("RunFolder",),
-    "tables": ("print_benchmark", "print_results"),
+    "tables": ("print_benchmark", "print_open_loop", "print_results"),
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
 

@@ -18,3 +18,5 @@ class ReportConfig(Frozen):
     """The sources to analyse, by the names that a run prints. By default all."""
     pictures: bool = True
     """False computes the paper's Table 2 alone."""
+    chunks: NonNegativeInt | None = None
+    """The most policy calls in each robot's open-loop evaluation. By default as `thinkworld eval`; 0 skips it."""

@@ -33,8 +33,13 @@ def measure_path_error(
     mixture: MixtureConfig,
     rl: Mapping[str, Any],
     hardware: Hardware,
+    backbone: Any = None,
 ) -> dict[str, Measure]:
-    """Measures the path error of two checkpoints on held-out episodes, in metres."""
+    """Measures the path error of two checkpoints on held-out episodes, in metres.
+
+    `rl` is the recipe's table. The result is empty unless one of RL's sources withholds its wrist poses.
+    Otherwise it has `before`, `after` and `no_motion`, and the same with `labelled_` for the replay's sources.
+    """
     videos = [source for source in named(sources, rl["sources"]) if "wrists" in source.config.withhold]
     held_out = {
         prefix: Mixture(own, mixture, seed=0, needs={"wrists"}, split="validation", load_future=False)
@@ -48,7 +53,7 @@ def measure_path_error(
     measures: dict[str, Measure] = {}
     trained = load_manifest(locate(after))
     for when, checkpoint in {"before": before, "after": after}.items():
-        model = load_model(checkpoint).to(hardware.device)
+        model = load_model(checkpoint, backbone=backbone).to(hardware.device)
         # `before` may be an `init` that knew other data.
         model.manifest = model.manifest.model_copy(
             update={"embodiments": trained.embodiments, "statistics": trained.statistics}

@@ -12,17 +12,19 @@ from future_imagination import CachedTarget
 from thinkworld_episodes import MixtureConfig, Source
 from thinkworld_episodes.atomic import write_atomically
 from thinkworld_evaluation.analyses.examine import NEVER_IMAGINED, examine
-from thinkworld_evaluation.analyses.subject import subject_of
-from thinkworld_evaluation.closed_loop import default_workers, evaluate_closed_loop
+from thinkworld_evaluation.analyses.subject import subject_of_run
+from thinkworld_evaluation.closed_loop import evaluate_closed_loop
 from thinkworld_evaluation.config import ReportConfig
 from thinkworld_evaluation.hardware import Hardware, choose_device
 from thinkworld_evaluation.intervals import Measure
 from thinkworld_evaluation.metaworld import METAWORLD
+from thinkworld_evaluation.open_loop.checkpoints import score_robots
 from thinkworld_evaluation.path_error import measure_path_error
 from thinkworld_evaluation.reports.page import write_report
 from thinkworld_evaluation.runs import RunFolder
 from thinkworld_evaluation.sources import named
 from thinkworld_policy.checkpoint.storage import load_manifest
+from thinkworld_simulation import SimulationConfig, default_workers
 
 
 def conclude_run(
@@ -68,24 +70,43 @@ def conclude_run(
         if "rl" in results["stages"]:
             before = run.model_after("vlm_sft") if "vlm_sft" in results["stages"] else recipe["init"]
             errors = measure_path_error(
-                before, run.model_after("rl"), sources, mixture, recipe["rl"], hardware
+                before, run.model_after("rl"), sources, mixture, recipe["rl"], hardware, backbone
             )
             results |= _path_error_fields(errors)
             measures |= {f"path_error.{name}": measure for name, measure in errors.items()}
 
         config = ReportConfig.model_validate(recipe["report"])
         if config.samples:
-            subject, analyses = subject_of(run), NEVER_IMAGINED
+            subject, analyses = subject_of_run(run, backbone), NEVER_IMAGINED
             if subject:
-                analyses = examine(subject, named(sources, config.sources), mixture, target, hardware, config)
+                analysed = named(sources, config.sources)
+                analyses = examine(subject, analysed, lambda _: mixture, target, hardware, config)
             analyses.store(run)
             if analyses.table:
                 results["imagination"] = analyses.model_dump(mode="json", include={"table"})["table"]
 
-        simulation = recipe.get("simulation")
-        if simulation and simulation["episodes"] and METAWORLD in load_manifest(run.checkpoint).acts_for:
-            results |= _simulate(run, simulation, recipe["seed"], hardware, backbone)
-            measures |= _successes(run, by_task=not simulation["shifts"])
+        simulation, replayed = recipe.get("simulation"), list(sources)
+        if simulation and METAWORLD in load_manifest(run.checkpoint).acts_for:
+            # A simulated robot is judged by its successes.
+            replayed = [source for source in sources if source.embodiment.name != METAWORLD]
+            if simulation["episodes"]:
+                results |= _simulate(
+                    run, SimulationConfig.model_validate(simulation), recipe["seed"], hardware, backbone
+                )
+                measures |= _successes(run, by_task=not simulation["shifts"])
+        if config.chunks != 0:
+            replays = score_robots(
+                run.checkpoint,
+                replayed,
+                lambda _: mixture,
+                hardware.device,
+                best=run.best,
+                max_chunks=config.chunks,
+                backbone=backbone,
+            )
+            replays.store(run)
+            if replays.robots:
+                results["open_loop"] = {robot.embodiment: robot.summary() for robot in replays.robots}
         run.write("measures", {"figures": measures})
         run.write("results", results)
     write_report(run)
@@ -115,21 +136,21 @@ def _path_error_fields(errors: Mapping[str, Measure]) -> dict[str, Any]:
 
 
 def _simulate(
-    run: RunFolder, simulation: Mapping[str, Any], seed: int, hardware: Hardware, backbone: Any
+    run: RunFolder, simulation: SimulationConfig, seed: int, hardware: Hardware, backbone: Any
 ) -> dict[str, Any]:
     """Evaluates the final policy as the recipe's `[simulation]` table asks, and gives the results' fields."""
-    tasks = simulation["tasks"] or simulation["demonstrations"]["tasks"]
-    shifts = {"none", *simulation["shifts"]}
-    planned = len(shifts) * len(tasks) * simulation["episodes"]
+    tasks = simulation.tasks or simulation.demonstrations.tasks
+    shifts = {"none", *simulation.shifts}
+    planned = len(shifts) * len(tasks) * simulation.episodes
     benchmark = evaluate_closed_loop(
         run.checkpoint,
         METAWORLD,
         tasks=tasks,
         shifts=list(shifts),
-        episodes=simulation["episodes"],
+        episodes=simulation.episodes,
         seed=seed,
         workers=min(torch.get_num_threads(), default_workers(planned)),
-        videos=simulation["videos"],
+        videos=simulation.videos,
         out=run.evaluation,
         device=hardware.device,
         backbone=backbone,
@@ -141,7 +162,7 @@ def _simulate(
         "tasks": list(tasks),
         "per_task": unshifted["tasks"],
         "seed": seed,
-        "max_steps": simulation["world"]["max_steps"],
+        "max_steps": simulation.world.max_steps,
         "mujoco_version": benchmark.mujoco_version,
     }
     shifted = {

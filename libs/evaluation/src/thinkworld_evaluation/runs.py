@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
 
 from thinkworld_episodes import InputError
 from thinkworld_episodes.atomic import write_atomically
+from thinkworld_evaluation.config import Frozen
 
 VERSION = 2
 REPORT_TITLE = "ThinkWorld: "
@@ -35,6 +37,16 @@ class RunFolder:
     """The paths in a run's folder, and its versioned JSON files. Making one touches nothing on disk."""
 
     path: Path
+
+    @classmethod
+    def around(cls, checkpoint: Path) -> Self | None:
+        """Finds the run that a checkpoint's folder lies in."""
+        checkpoint = checkpoint.resolve()
+        for run in map(cls, checkpoint.parents[:2]):
+            own = run.checkpoint, run.best, run.after(checkpoint.name), run.checkpoints / checkpoint.name
+            if checkpoint in own and run.is_run:
+                return run
+        return None
 
     @property
     def checkpoint(self) -> Path:
@@ -174,6 +186,28 @@ class RunFolder:
                 raise InputError(
                     f"ThinkWorld did not write {self.path / name}: move it, or use another --out."
                 )
+
+
+class StoredFile(Frozen):
+    """A JSON file of a run that `thinkworld report --again` can compute anew."""
+
+    file_name: ClassVar[str]
+
+    def store(self, run: RunFolder) -> None:
+        run.write(self.file_name, self.model_dump(mode="json"))
+
+    @classmethod
+    def stored(cls, run: RunFolder) -> Self | None:
+        """Reads the file, if the run has it."""
+        if not (path := run.file(cls.file_name)).exists():
+            return None
+        try:
+            fields = run.read(cls.file_name)
+            return cls.model_validate({key: value for key, value in fields.items() if key != "version"})
+        except (InputError, ValidationError) as error:
+            raise InputError(
+                f"{path} is damaged or of another version: compute it anew with `thinkworld report --again`."
+            ) from error
 
 
 def is_report(path: Path) -> bool:

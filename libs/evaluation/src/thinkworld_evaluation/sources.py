@@ -1,9 +1,61 @@
-"""Chooses among opened sources, and reveals what they withheld from training."""
+"""Chooses among opened sources and their episodes, and reveals what they withheld from training."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from thinkworld_episodes import InputError, Source
+import numpy as np
+
+from thinkworld_episodes import InputError, MixtureConfig, Source
+from thinkworld_episodes.sampling.windows import in_split
+
+if TYPE_CHECKING:
+    from thinkworld_policy import Manifest
+
+Paths = str | Path | Sequence[str | Path]
+"""One dataset's folder or hub id, or several."""
+
+
+class Selection(NamedTuple):
+    """The episodes of one source on which a model may be judged."""
+
+    source: Source
+    episodes: Sequence[int]
+    split: Literal["held out", "unseen", "unknown"]
+
+    @property
+    def note(self) -> str | None:
+        """What a reader of the figures must know about this choice."""
+        name = self.source.name
+        if self.split == "unknown":
+            return (
+                f"The checkpoint does not record what it was trained on. All episodes of {name} were used, and"
+                " training may have seen some of them."
+            )
+        if self.split == "unseen":
+            return f"The checkpoint records no training on {name}, so all of its episodes were used."
+        return None if self.episodes else f"Training held out no episode of {name}, so none was used."
+
+
+def select_episodes(manifest: "Manifest", source: Source, mixture: MixtureConfig | None) -> Selection:
+    """Selects the episodes that training held out, or all episodes of a source that it did not use.
+
+    Args:
+        manifest: The checkpoint's. Version 1 does not record its held-out episodes.
+        source: Under the checkpoint's embodiment.
+        mixture: The settings that split the source, if it is known to be that of the checkpoint's run.
+    """
+    episodes = manifest.held_out_episodes(source)
+    if episodes is None and mixture is not None:
+        episodes = np.flatnonzero(in_split(source, mixture.validation_fraction, "validation")).tolist()
+    if episodes is not None:
+        return Selection(source, episodes, "held out")
+    return Selection(source, range(source.episodes), "unseen" if manifest.held_out else "unknown")
+
+
+def as_paths(data: Paths) -> list[str]:
+    return [str(data)] if isinstance(data, str | Path) else [str(path) for path in data]
 
 
 def named(sources: Sequence[Source], names: Sequence[str] | None) -> list[Source]:
@@ -19,6 +71,8 @@ def named(sources: Sequence[Source], names: Sequence[str] | None) -> list[Source
 
 
 def revealing(source: Source, target: str) -> Source:
-    """Gives the source with a target that it withheld from training, such as `wrists`, as ground truth."""
+    """Gives the source with something that it withheld from training, such as `wrists`, to serve as ground truth."""
+    if target not in source.config.withhold:
+        return source
     withhold = tuple(name for name in source.config.withhold if name != target)
     return replace(source, config=source.config.model_copy(update={"withhold": withhold}))

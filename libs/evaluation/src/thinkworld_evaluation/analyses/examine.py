@@ -1,6 +1,6 @@
 """Runs the paper's analyses on held-out episodes."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,16 @@ from thinkworld_evaluation.analyses.figures import Figures
 from thinkworld_evaluation.analyses.held_out import HeldOut
 from thinkworld_evaluation.analyses.rollouts import rollouts
 from thinkworld_evaluation.analyses.stored import Analyses
-from thinkworld_evaluation.analyses.subject import Subject, introduce
+from thinkworld_evaluation.analyses.subject import Subject
 from thinkworld_evaluation.analyses.table import by_source, summarise, windows_of
 from thinkworld_evaluation.config import ReportConfig
 from thinkworld_evaluation.failures import on_bad_input
 from thinkworld_evaluation.hardware import Hardware
 from thinkworld_evaluation.metaworld import METAWORLD
 from thinkworld_evaluation.progress import console
+from thinkworld_evaluation.sources import Selection, select_episodes
 from thinkworld_policy import ThinkWorld
+from thinkworld_policy.checkpoint.adoption import adopt
 from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_policy.probes import similarities, write_cods
 
@@ -34,26 +36,27 @@ _BATCH_BYTES = 512 * 2**20
 def examine(
     subject: Subject,
     sources: Sequence[Source],
-    mixture: MixtureConfig,
+    mixture_of: Callable[[Source], MixtureConfig | None],
     target: CachedTarget,
     hardware: Hardware,
     config: ReportConfig,
-    unsplit: Collection[str] = (),
 ) -> Analyses:
     """Makes each analysis that the model and the data allow, and says why any other is left out.
 
-    `unsplit` names the sources whose held-out episodes are unknown, so that all of their episodes are used.
+    `mixture_of` gives the settings that split a source in the model's run, or None if it was not the run's.
     """
     model = subject.load(hardware)
-    sources, mixture, notes = introduce(model, sources, mixture)
+    selections, mixture, notes = _fit_data(model, sources, mixture_of)
+    if subject.caution:
+        notes.append(subject.caution)
     parameters = sum(weight.numel() for weight in model.backbone.parameters())
     count, usual = config.samples, ReportConfig().samples
     too_slow = hardware.device.type == "cpu" and count == usual and count * parameters > _CPU_WORK
     if too_slow:
         count = max(4, _CPU_WORK // parameters)
         notes.append(f"A model of this size gets {count} windows on a CPU, and {usual} on a GPU.")
-    samples = HeldOut(sources, mixture, count, model.processor, unsplit)
-    notes += samples.notes + _scope(sources, unsplit)
+    samples = HeldOut(selections, mixture, count, model.processor)
+    notes += samples.notes
     fields: dict[str, Any] = {"model": subject.description, "thinks": model.manifest.thinks, "notes": notes}
     left_out: dict[str, str] = {}
 
@@ -88,7 +91,7 @@ def examine(
         if too_slow:
             left_out["Closed loop"] = "A model of this size needs a GPU for it."
         else:
-            attempt("Closed loop", partial(rollouts, subject.policy, model, target))
+            attempt("Closed loop", partial(rollouts, subject, model, target))
     return Analyses(**fields, left_out=left_out)
 
 
@@ -106,13 +109,35 @@ def _table(model: ThinkWorld, samples: HeldOut, target: CachedTarget, batch: int
     }
 
 
-def _scope(sources: Sequence[Source], unsplit: Collection[str]) -> list[str]:
-    notes = [
-        f"All episodes of {name} were used, and training may have seen some of them." for name in unsplit
-    ]
-    for source in sources:
+def _fit_data(
+    model: ThinkWorld, sources: Sequence[Source], mixture_of: Callable[[Source], MixtureConfig | None]
+) -> tuple[list[Selection], MixtureConfig, list[str]]:
+    """Puts the recordings under the model's embodiments, and teaches the model any that it does not know.
+
+    Returns their episodes to analyse, the settings with which to read them, and notes for the reader.
+    """
+    trained, recordings = model.manifest, [source for source in sources if source.format != "questions"]
+    mixture = next(filter(None, map(mixture_of, recordings)), MixtureConfig())
+    adopted, fitted, mixture = adopt(trained, recordings, mixture)
+    # Adopting may widen a known robot's scales for further training. The model is judged with those that it has.
+    model.manifest = trained.model_copy(
+        update={
+            "embodiments": adopted.embodiments | trained.embodiments,
+            "statistics": adopted.statistics | trained.statistics,
+        }
+    )
+    selections, notes = [], []
+    for as_opened, source in zip(recordings, fitted, strict=True):
+        selections.append(select_episodes(trained, source, mixture_of(as_opened)))
+        if note := selections[-1].note:
+            notes.append(note)
+        if source.embodiment.name not in trained.embodiments:
+            notes.append(
+                f"The model was not trained on the embodiment of {source.name}, so any state is scaled by its own"
+                " range."
+            )
         if "wrists" in source.config.withhold:
             notes.append(
                 f"The source {source.name} was trained without its wrist poses. They are used here as ground truth."
             )
-    return notes
+    return selections, mixture, notes

@@ -1,4 +1,4 @@
-"""The analyses that are looked at: features, attention, `</think>` states and wrist paths."""
+"""The analyses that become figures: features, attention, `</think>` states and wrist paths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from thinkworld_evaluation.analyses.stored import (
     States,
     Window,
 )
+from thinkworld_evaluation.analyses.table import episode_interval
 from thinkworld_policy import ThinkWorld
 from thinkworld_policy.probes import (
     DIRECTIONS,
@@ -85,6 +86,7 @@ class Figures:
     def paths(self) -> dict[str, Any]:
         found = decoded_paths(self.model, self.samples, cods=self.cods)
         sources, rows = np.array([window.source for window in self.windows]), []
+        episodes = np.array(self.samples.episodes)
         malformed = np.array([path is None for path in found.decoded])
         for source in dict.fromkeys(sources.tolist()):
             own = sources == source
@@ -98,6 +100,9 @@ class Figures:
                     error=found.error[both].mean() if both.any() else None,
                     median=np.median(found.error[both]) if both.any() else None,
                     no_motion=found.no_motion[both].mean() if both.any() else None,
+                    difference_interval=episode_interval(
+                        (found.error - found.no_motion)[both], episodes[both]
+                    ),
                 )
             )
         examples = [
@@ -116,19 +121,19 @@ class Figures:
 def agreement(
     states: NDArray[Any], labels: NDArray[Any], episodes: NDArray[Any]
 ) -> tuple[float, float] | None:
-    """How often a state's nearest neighbour has its label, and how often a random one has.
+    """Gives how often a state's nearest neighbour has the same label, and how often a random state has.
 
-    Neighbours come from other episodes, since the next window of the same one is alike in every way. A state
-    whose label no other episode has is not asked.
+    Neighbours come from other episodes, since the next window of the same episode is alike in every way. A
+    state whose label no other episode has is not counted.
     """
     others, alike = episodes[:, None] != episodes, labels[:, None] == labels
-    asked = (alike & others).any(1)
-    if len(set(labels[asked])) < 2:
+    counted = (alike & others).any(1)
+    if len(set(labels[counted])) < 2:
         return None
     unit = states / np.linalg.norm(states, axis=1, keepdims=True)
     nearest = np.where(others, unit @ unit.T, -np.inf).argmax(1)
     chance = (alike & others).sum(1) / others.sum(1)
-    return float((labels[nearest] == labels)[asked].mean()), float(chance[asked].mean())
+    return float((labels[nearest] == labels)[counted].mean()), float(chance[counted].mean())
 
 
 def _attention(sample: Sample, maps: dict[str, NDArray[np.float32]]) -> Attention:

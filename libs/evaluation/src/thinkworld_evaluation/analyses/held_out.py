@@ -1,6 +1,6 @@
 """The windows to analyse: all different, spread evenly over the sources, and decoded on demand."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 from zlib import crc32
@@ -9,7 +9,7 @@ import numpy as np
 
 from thinkworld_episodes import MixtureConfig, Sample, Source
 from thinkworld_episodes.sampling.windows import Windows
-from thinkworld_evaluation.sources import revealing
+from thinkworld_evaluation.sources import Selection, revealing
 from thinkworld_policy import Processor, TooLongError
 
 _CACHE_BYTES = 256 * 2**20
@@ -27,20 +27,14 @@ class HeldOut(Sequence[Sample]):
     The sources take turns, each in a fixed random order, so the first few samples are a fair choice of examples.
 
     Args:
-        sources: What to draw from.
-        mixture: How they are read and split.
+        selections: The episodes to draw from.
+        mixture: How they are read.
         count: The most windows to draw.
         processor: The model's. A window that is too long for it is left out.
-        unsplit: The names of the sources of which any episode may be used.
     """
 
     def __init__(
-        self,
-        sources: Sequence[Source],
-        mixture: MixtureConfig,
-        count: int,
-        processor: Processor,
-        unsplit: Collection[str] = (),
+        self, selections: Sequence[Selection], mixture: MixtureConfig, count: int, processor: Processor
     ) -> None:
         self._mixture = mixture
         self._cache: dict[int, Sample] = {}
@@ -48,7 +42,7 @@ class HeldOut(Sequence[Sample]):
         self.notes: list[str] = []
         self.largest_bytes = 1
         """The size of the largest sample's images."""
-        drawn = [self._draw(revealing(source, "wrists"), count, source.name in unsplit) for source in sources]
+        drawn = [self._draw(selection, count) for selection in selections]
         faults, free_bytes = [], _CACHE_BYTES
         for index in islice((index for turn in zip_longest(*drawn) for index in turn if index), count):
             try:
@@ -82,14 +76,13 @@ class HeldOut(Sequence[Sample]):
     def _read(self, index: WindowIndex) -> Sample:
         return index.source.sample(index.episode, index.frame, self._mixture)
 
-    def _draw(self, source: Source, count: int, unsplit: bool) -> list[WindowIndex]:
-        if unsplit:
-            windows, kind = Windows(source, {"future"}, 0, "train"), "window"
-        else:
-            windows = Windows(source, {"future"}, self._mixture.validation_fraction, "validation")
-            kind = "held-out window"
-        if not len(windows) and source.format != "questions":
-            self.notes.append(f"The source {source.name} has no {kind} with a future frame.")
+    def _draw(self, selection: Selection, count: int) -> list[WindowIndex]:
+        source = revealing(selection.source, "wrists")
+        windows = Windows(source, {"future"}, 0, "train", episodes=selection.episodes)
+        if selection.episodes and not len(windows):
+            self.notes.append(
+                f"No episode that could be used of {source.name} has a window with a future frame."
+            )
         rng = np.random.default_rng(crc32(source.name.encode()))
         picks = rng.choice(len(windows), min(count, len(windows)), replace=False)
         return [WindowIndex(source, *windows[pick]) for pick in picks.tolist()]

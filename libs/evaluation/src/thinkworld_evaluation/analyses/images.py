@@ -25,7 +25,7 @@ def patches(colors: Image) -> EmbeddedImage:
 
 
 def heat_over(frame: Image, heat: NDArray[np.floating]) -> EmbeddedImage:
-    """`heat` is from 0 to 1. It keeps its hard edges, which show how coarse the model's view is."""
+    """Lays a heat map, from 0 to 1, over a frame. Its hard edges show how coarse the model's view is."""
     grey = ImageOps.autocontrast(_shrunk(frame).convert("L"), cutoff=1).convert("RGB")
     colors = np.stack([np.interp(heat, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T], -1)
     tint = Pillow.fromarray(colors.astype(np.uint8)).resize(grey.size, Pillow.Resampling.NEAREST)

@@ -1,27 +1,28 @@
 """Imagination along rollouts of the final policy in Meta-World."""
 
-from pathlib import Path
 from typing import Any
 
 from future_imagination import CachedTarget
 from thinkworld_episodes import InputError
 from thinkworld_evaluation.analyses.images import patches, photo
 from thinkworld_evaluation.analyses.stored import Moment, Rollout
-from thinkworld_evaluation.metaworld import stored_metaworld, trained_tasks
+from thinkworld_evaluation.analyses.subject import Subject
+from thinkworld_evaluation.metaworld import METAWORLD, stored_metaworld, trained_tasks
 from thinkworld_policy import Policy, ThinkWorld
 from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_policy.probes import ImaginingPolicy
 from thinkworld_simulation import evaluate
 
 
-def rollouts(checkpoint: Path, model: ThinkWorld, target: CachedTarget) -> dict[str, Any]:
-    """Runs the checkpoint's policy in an unseen scene of its first task and of its last, while `model` imagines."""
-    manifest = load_manifest(checkpoint)
-    known, world = trained_tasks(manifest), stored_metaworld(manifest, checkpoint)
+def rollouts(subject: Subject, model: ThinkWorld, target: CachedTarget) -> dict[str, Any]:
+    """Runs the final policy in an unseen scene of its first task and of its last, while `model` imagines."""
+    manifest = load_manifest(subject.policy)
+    known, world = trained_tasks(manifest), stored_metaworld(manifest, subject.policy)
     tasks = list(dict.fromkeys([known[0], known[-1]]))
-    policy = ImaginingPolicy(
-        Policy.from_pretrained(checkpoint, "metaworld", device=str(model.device), eager=True), model
+    acting = Policy.from_pretrained(
+        subject.policy, METAWORLD, device=str(model.device), eager=True, backbone=subject.backbone
     )
+    policy = ImaginingPolicy(acting, model)
     scores = evaluate(lambda: policy, world, tasks=tasks, episodes=1, seed=0)
     shown = []
     for episode, task in enumerate(tasks):

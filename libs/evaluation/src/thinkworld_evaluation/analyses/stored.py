@@ -2,11 +2,10 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field
 
-from thinkworld_episodes import InputError
 from thinkworld_evaluation.config import Frozen
-from thinkworld_evaluation.runs import RunFolder
+from thinkworld_evaluation.runs import StoredFile
 
 Interval = tuple[float, float] | None
 """95%, over whole episodes. None with a single episode."""
@@ -38,6 +37,8 @@ class Condition(Frozen):
 
 
 class Window(Frozen):
+    """One analysed sample."""
+
     source: str
     episode: str
     """As `thinkworld inspect` names it."""
@@ -63,6 +64,8 @@ class Attention(Frozen):
 
 
 class Example(Frozen):
+    """The frames, feature maps and attention of one window."""
+
     window: Window
     instruction: str
     current: EmbeddedImage
@@ -74,6 +77,8 @@ class Example(Frozen):
 
 
 class State(Frozen):
+    """One point of the t-SNE."""
+
     x: float
     y: float
     direction: str
@@ -96,6 +101,8 @@ class PathExample(Frozen):
 
 
 class PathRow(Frozen):
+    """One source's path errors, in metres, over the `compared` windows: those with a measured path."""
+
     source: str
     samples: int
     malformed: int
@@ -103,6 +110,8 @@ class PathRow(Frozen):
     error: float | None
     median: float | None
     no_motion: float | None
+    difference_interval: Interval = None
+    """Of `error - no_motion`."""
 
 
 class Paths(Frozen):
@@ -111,6 +120,8 @@ class Paths(Frozen):
 
 
 class Moment(Frozen):
+    """One policy call of a rollout, and the frame one horizon later."""
+
     time: float
     current: EmbeddedImage
     reached: EmbeddedImage
@@ -127,45 +138,25 @@ class Rollout(Frozen):
     moments: list[Moment]
 
 
-class Analyses(BaseModel):
+class Analyses(StoredFile):
     """All of the analyses of one model."""
 
-    model_config = Frozen.model_config
+    file_name = "analyses"
 
     model: str = ""
     """Which weights were analysed, in words."""
     thinks: bool = False
-    notes: list[str] = []
-    left_out: dict[str, str] = {}
+    notes: list[str] = Field(default=[])
+    left_out: dict[str, str] = Field(default={})
     """The reason that each skipped analysis was skipped."""
-    table: dict[str, Condition] = {}
+    table: dict[str, Condition] = Field(default={})
     malformed: int = 0
     near_donors: int = 0
-    """Windows whose donor is of their own episode, for want of another."""
-    sources: list[SourceRow] = []
-    windows: list[Window] = []
-    examples: list[Example] = []
+    """The windows whose donor CoD comes from their own episode, because there was no other."""
+    sources: list[SourceRow] = Field(default=[])
+    windows: list[Window] = Field(default=[])
+    examples: list[Example] = Field(default=[])
     layers: tuple[int, ...] = ()
     states: States | None = None
     paths: Paths | None = None
-    rollouts: list[Rollout] = []
-
-    def store(self, run: RunFolder) -> None:
-        run.write("analyses", self.model_dump(mode="json"))
-
-    @classmethod
-    def stored(cls, run: RunFolder) -> "Analyses | None":
-        path = run.file("analyses")
-        if not path.exists():
-            return None
-        try:
-            return cls.model_validate(
-                {key: value for key, value in run.read("analyses").items() if key != "version"}
-            )
-        except (InputError, ValidationError) as error:
-            cause = (
-                "is damaged"
-                if isinstance(error, ValidationError) or error.__cause__
-                else "is of another version"
-            )
-            raise InputError(f"{path} {cause}: compute it anew with `thinkworld report --again`.") from error
+    rollouts: list[Rollout] = Field(default=[])

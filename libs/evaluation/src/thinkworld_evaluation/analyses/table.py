@@ -1,4 +1,4 @@
-"""Table 2 from its per-window values."""
+"""Builds the paper's Table 2 from the cosines of each window."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from thinkworld_policy.probes import CONDITIONS, Similarities
 
 
 def summarise(found: Similarities, episodes: Sequence[str]) -> dict[str, Condition]:
-    """Each condition over the windows that have it, and its difference from `generated` on those same windows."""
+    """Averages each condition over the windows that have it, and its difference from `generated` on them."""
     table, groups = {}, np.unique(episodes, return_inverse=True)[1]
     for name in CONDITIONS:
         has = ~np.isnan(found.all[name])
@@ -25,7 +25,7 @@ def summarise(found: Similarities, episodes: Sequence[str]) -> dict[str, Conditi
             if name != "generated" and not np.isnan(values["generated"][has]).any():
                 figures[f"{patches}_difference"] = (values[name] - values["generated"])[has]
             for key, figure in figures.items():
-                fields |= {key: figure.mean(), f"{key}_interval": _interval(figure, groups[has])}
+                fields |= {key: figure.mean(), f"{key}_interval": episode_interval(figure, groups[has])}
         table[name] = Condition(
             samples=int(has.sum()),
             episodes=len(set(groups[has])),
@@ -61,5 +61,6 @@ def by_source(windows: Sequence[Window]) -> list[SourceRow]:
     return rows
 
 
-def _interval(values: NDArray[np.float64], groups: NDArray[np.intp]) -> Interval:
+def episode_interval(values: NDArray[np.float64], groups: NDArray[Any]) -> Interval:
+    """Gives the 95% interval of the mean, or None if all values come from one episode."""
     return mean_interval(values, groups) if len(set(groups)) > 1 else None

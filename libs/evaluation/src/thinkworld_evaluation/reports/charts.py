@@ -1,4 +1,4 @@
-"""Where things go in the page's SVG charts. The browser draws all text, so any script stays legible."""
+"""Computes the coordinates of the page's SVG charts. The browser draws all text, so any script stays legible."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,15 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_evaluation.analyses.stored import Condition, PathExample, States
+from thinkworld_evaluation.open_loop.stored import Trace
 
-_CURVES = ("token_loss", "future_loss", "flow_loss", "reward", "kl", "malformed_share")
+_CURVES = ("reward", "kl", "malformed_share", "action_error")
+"""The metrics that are drawn beside each term of the loss."""
 _POINTS = 120
 _MARKS = 6
 _LEAST_REACH, _MOST_ZOOM_OUT = 0.01, 4
 
 
 class Curve(NamedTuple):
-    """In a box of 200 by 100."""
+    """One metric of one stage, in a box of 200 by 100. The line is training's and the dots are held-out values."""
 
     stage: str
     name: str
@@ -27,25 +29,67 @@ class Curve(NamedTuple):
 
 
 def curves(lines: Sequence[dict[str, Any]]) -> list[Curve]:
-    series: dict[tuple[str, str], list[tuple[int, float]]] = {}
+    series: dict[tuple[str, str], tuple[list[Any], list[Any]]] = {}
     for line in lines:
-        for name in (*_CURVES, *(f"validation_{name}" for name in _CURVES)):
-            if name in line and np.isfinite(line[name]):
-                series.setdefault((line["stage"], name), []).append((line["step"], line[name]))
+        for key, value in line.items():
+            name = key.removeprefix("validation_")
+            if (
+                (name in _CURVES or name.endswith("_loss"))
+                and isinstance(value, int | float)
+                and np.isfinite(value)
+            ):
+                training, held_out = series.setdefault((line["stage"], name), ([], []))
+                (training if name == key else held_out).append((line["step"], value))
     drawn = []
-    for stage, name in [key for key in series if key[1] in _CURVES]:
-        points = np.array(series[stage, name])
-        smooth = np.array([part.mean(0) for part in np.array_split(points, min(_POINTS, len(points)))])
-        both = np.array([*smooth, *series.get((stage, f"validation_{name}"), ())])
-        low, high = both.min(0), both.max(0)
-        scaled = ((both - low) / np.where(high > low, high - low, 1) * (200, -100) + (0, 100)).round(1)
-        trace, dots = _polyline(scaled[: len(smooth)]), scaled[len(smooth) :].tolist()
-        drawn.append(Curve(stage, name.replace("_", " "), trace, dots, low[1], high[1], int(points[-1, 0])))
+    for (stage, name), (training, held_out) in series.items():
+        parts = np.array_split(np.array(training), min(_POINTS, len(training))) if training else []
+        points = np.array([*(part.mean(0) for part in parts), *held_out])
+        low, high = points.min(0), points.max(0)
+        scaled = _fitted(points, low, high, (200, 100))
+        trace, dots = _polyline(scaled[: len(parts)]), scaled[len(parts) :].tolist()
+        last_step = max(step for step, _ in training + held_out)
+        drawn.append(Curve(stage, name.replace("_", " "), trace, dots, low[1], high[1], last_step))
     return drawn
 
 
+class ActionPlot(NamedTuple):
+    """One channel of one episode, in a box of 300 by 100."""
+
+    channel: str
+    recorded: list[str]
+    """A line for each unbroken run of frames."""
+    predicted: list[str]
+    """A line for each chunk."""
+    low: float
+    high: float
+    start: float
+    end: float
+    """In seconds."""
+
+
+def action_plots(trace: Trace, channels: Sequence[str]) -> list[ActionPlot]:
+    frames = [
+        first + np.arange(len(chunk)) for first, chunk in zip(trace.frames, trace.recorded, strict=True)
+    ]
+    times = np.concatenate(frames) / trace.fps
+    chunk_starts = np.cumsum([len(own) for own in frames])[:-1]
+    gaps = np.flatnonzero(np.diff(np.concatenate(frames)) != 1) + 1
+    recorded, predicted = np.concatenate(trace.recorded), np.concatenate(trace.predicted)
+    plots = []
+    for index, channel in enumerate(channels):
+        points = np.stack([np.c_[times, recorded[:, index]], np.c_[times, predicted[:, index]]])
+        low, high = points.min((0, 1)), points.max((0, 1))
+        true, guessed = _fitted(points, low, high, (300, 100))
+        lines = (
+            list(map(_polyline, np.split(true, gaps))),
+            list(map(_polyline, np.split(guessed, chunk_starts))),
+        )
+        plots.append(ActionPlot(channel, *lines, low[1], high[1], low[0], high[0]))
+    return plots
+
+
 def forest(table: dict[str, Condition]) -> dict[str, list[float]]:
-    """For each CoD that was swapped in: zero, its interval's ends and its difference on moving patches, 0 to 100."""
+    """Gives each swapped CoD's positions, from 0 to 100, of zero, of its interval's ends and of its difference."""
     rows = {
         name: [0, *(row.moving_difference_interval or [row.moving_difference] * 2), row.moving_difference]
         for name, row in table.items()
@@ -85,7 +129,7 @@ class PathView(NamedTuple):
 
 
 def path_views(example: PathExample) -> tuple[list[PathView], float]:
-    """The views, and the metres across a box. A wild CoD runs off the box rather than shrink the truth to a dot."""
+    """Gives the views, and a box's width in metres. A wild CoD runs off the box, so the true path stays legible."""
     true, decoded = (np.array(path or np.zeros((0, 1, 3))) for path in (example.true, example.decoded))
     reach, wanted = (max(_LEAST_REACH, float(np.abs(path).max(initial=0))) for path in (true, decoded))
     reach = 1.15 * (np.clip(wanted, reach, _MOST_ZOOM_OUT * reach) if len(true) else wanted)
@@ -102,5 +146,16 @@ def path_views(example: PathExample) -> tuple[list[PathView], float]:
     return views, float(2 * reach)
 
 
+def _fitted(
+    points: NDArray[np.floating], low: NDArray[np.floating], high: NDArray[np.floating], box: tuple[int, int]
+) -> NDArray[np.floating]:
+    """Scales `[..., 2]` points into a box whose y runs downwards. A constant coordinate goes in the middle."""
+    share = np.where(high > low, (points - low) / np.where(high > low, high - low, 1), 0.5)
+    return (share * (box[0], -box[1]) + (0, box[1])).round(1)
+
+
 def _polyline(points: NDArray[np.floating]) -> str:
+    """A lone point is given twice, which draws a dot."""
+    if len(points) == 1:
+        points = points.repeat(2, axis=0)
     return " ".join(f"{x:.1f},{y:.1f}" for x, y in points)

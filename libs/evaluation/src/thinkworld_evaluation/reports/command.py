@@ -3,92 +3,95 @@
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from tempfile import TemporaryFile
+from typing import Any
 
 from thinkworld_episodes import InputError
 from thinkworld_episodes.atomic import write_atomically
 from thinkworld_evaluation.analyses.stored import Analyses
-from thinkworld_evaluation.reports.page import render, render_run
-from thinkworld_evaluation.runs import RunFolder, is_report
+from thinkworld_evaluation.open_loop.stored import Replays
+from thinkworld_evaluation.reports.page import Training, render, writable_page
+from thinkworld_evaluation.runs import RunFolder
+from thinkworld_evaluation.sources import Paths, as_paths
 
-_PAGE = "report.html"
 
+def report(
+    path: str | Path,
+    data: Paths = (),
+    out: str | Path | None = None,
+    again: bool = False,
+    *,
+    backbone: Any = None,
+) -> Path:
+    """Writes one HTML page with a run's verdicts, its plots and the paper's analyses.
 
-def report(path: str, data: Sequence[str] = (), out: Path | None = None, again: bool = False) -> Path:
-    """Writes the page and returns its path. `again` recomputes the analyses that a run has stored.
+    A run's folder is written to only if neither `data` nor `out` is given.
 
-    A run's folder is written to only if neither `data` nor `out` is given. Other pages go to `out`, which is an
-    `.html` file or a folder, by default the current one.
+    Args:
+        path: A finished run's folder, or a checkpoint's folder or hub id.
+        data: Datasets to use in place of the run's. A checkpoint outside any run needs some.
+        out: An `.html` file, or a folder for `report.html`. By default the run's folder, or else the current one.
+        again: Computes the figures anew, although the run has stored them.
+        backbone: The class, or its `module:Name`, of a backbone that is not ThinkWorld's own.
+
+    Returns:
+        The page's path.
     """
-    folder = Path(path).expanduser()
-    if not any((folder / name).is_file() for name in ("recipe.json", "results.json")):
-        return _report_checkpoint(path, data, out)
-    run = RunFolder(folder)
-    render_run(run, None)  # An unfinished or damaged run is refused before any work is done.
-    in_place = not data and out is None
-    page = _writable(run.path if in_place else out)
-    with run.claim() if in_place else nullcontext():
-        found = None if data or again else Analyses.stored(run)
-        if found is None:
-            from thinkworld_evaluation.reports.computing import of_run  # Only this needs torch.
+    run, paths = RunFolder(Path(path).expanduser()), as_paths(data)
+    # With only its results left, a run is refused for what it has lost.
+    if run.is_run or (run.file("results").is_file() and not paths):
+        return _report_run(run, paths, out, again, backbone)
+    return _report_checkpoint(str(path), paths, out, backbone)
 
-            found, gaps = of_run(run, data)
-            if in_place and (gaps or not found.table) and _has_table(run):
-                cause = next(iter([*gaps, *found.left_out.values()]))
-                raise InputError(f"{cause} The stored analyses are kept: leave out --again, or give --data.")
-            if in_place and not gaps:
-                found.store(run)
-        write_atomically(page, render_run(run, found))
+
+def _report_run(
+    run: RunFolder, paths: Sequence[str], out: str | Path | None, again: bool, backbone: Any
+) -> Path:
+    training, name = Training.of(run), run.path.resolve().name
+    in_place = not paths and out is None
+    page = writable_page(run.report if in_place else out or Path())
+    with run.claim() if in_place else nullcontext():
+        if not paths and not again and (analyses := Analyses.stored(run)):
+            write_atomically(page, render(name, training, analyses, Replays.stored(run)))
+            return page
+
+        from thinkworld_evaluation.reports.computing import of_run  # Only this needs torch.
+
+        analyses, replays, problems, gaps = of_run(run, paths, backbone)
+        if in_place and (gaps or not analyses.table) and _has_table(run):
+            cause = next(iter([*gaps, *analyses.left_out.values()]))
+            raise InputError(f"{cause} The stored analyses are kept: leave out --again, or give --data.")
+        if not paths and (gaps or replays.left_out):
+            replays = Replays.stored(run) or replays  # What is stored was measured with nothing missing.
+        if in_place and not gaps:
+            analyses.store(run)
+            replays.store(run)
+        write_atomically(page, render(name, training, analyses, replays, problems))
     return page
 
 
 def _has_table(run: RunFolder) -> bool:
-    with suppress(ValueError):
+    with suppress(InputError):
         return bool((stored := Analyses.stored(run)) and stored.table)
     return False
 
 
-def _report_checkpoint(path: str, data: Sequence[str], out: Path | None) -> Path:
+def _report_checkpoint(path: str, paths: Sequence[str], out: str | Path | None, backbone: Any) -> Path:
     folder = Path(path).expanduser()
-    local = any((folder / name).is_file() for name in ("thinkworld.json", "checkpoint/thinkworld.json"))
-    if not local and (folder.exists() or not data):
+    is_local = any((folder / name).is_file() for name in ("thinkworld.json", "checkpoint/thinkworld.json"))
+    if not is_local and (folder.exists() or not paths):
         raise FileNotFoundError(
             f"{path} has no results.json or thinkworld.json: give the --out folder of a finished run,"
             " or a checkpoint with --data."
         )
-    run = _run_around(folder.resolve()) if local else None
-    if run is None and not data:
+    run = RunFolder.around(folder) if is_local else None
+    if run is None and not paths:
         raise InputError(
             f"{path} is a checkpoint outside any run: name what to analyse it on with --data PATH."
         )
-    page = _writable(out)
+    page = writable_page(out or Path())
+
     from thinkworld_evaluation.reports.computing import of_checkpoint
 
-    write_atomically(page, render(path, of_checkpoint(path, run, data)))
-    return page
-
-
-def _run_around(checkpoint: Path) -> RunFolder | None:
-    for run in map(RunFolder, checkpoint.parents[:2]):
-        if (
-            checkpoint in (run.checkpoint, run.after(checkpoint.name))
-            and (run.path / "recipe.json").is_file()
-        ):
-            return run
-    return None
-
-
-def _writable(out: Path | None) -> Path:
-    """The page's path, once it is known that the work will not be lost and that no one else's file will be."""
-    page = (out or Path()).expanduser()
-    if page.is_dir() or page.suffix.lower() not in (".html", ".htm"):
-        page /= _PAGE
-    try:
-        if page.exists() and not is_report(page):
-            raise InputError(f"{page} is not a ThinkWorld report: move it, or use another --out.")
-        TemporaryFile(dir=next(folder for folder in page.parents if folder.exists())).close()
-    except OSError as error:
-        raise OSError(
-            f"Cannot write {page} ({error.strerror}): use an --out that you can write to."
-        ) from error
+    analyses, replays, problems, _ = of_checkpoint(path, run, paths, backbone)
+    write_atomically(page, render(path, None, analyses, replays, problems))
     return page
