@@ -5,7 +5,7 @@ from pathlib import Path
 
 from thinkworld_episodes import InputError
 from thinkworld_policy.checkpoint.manifest import Manifest
-from thinkworld_simulation import DEMO_TASKS, INSTRUCTIONS, SKILLS, MetaWorldConfig
+from thinkworld_simulation import ALL_TASKS, BUTTON_TASKS, DEMO_TASKS, INSTRUCTIONS, MetaWorldConfig
 
 METAWORLD = "metaworld"
 """The name of both the embodiment and the environment."""
@@ -26,11 +26,11 @@ def with_metaworld(
         instructions: Those of the demonstrations.
     """
     seen = set(instructions)
-    tasks = tasks or [task for task, text in INSTRUCTIONS.items() if text in seen]
+    tasks = tasks or [task for task, text in (INSTRUCTIONS | BUTTON_TASKS).items() if text in seen]
     environments = dict(manifest.environments)
     if world is not None:
         environments[METAWORLD] = world.model_dump(mode="json")
-    environments["metaworld_tasks"] = {task: (INSTRUCTIONS | SKILLS)[task] for task in tasks}
+    environments["metaworld_tasks"] = {task: ALL_TASKS[task] for task in tasks}
     return manifest.model_copy(update={"environments": environments})
 
 

@@ -11,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from motion_tokenizer import path_errors
 from thinkworld_episodes import Mixture, MixtureConfig, Sample, Source
 from thinkworld_evaluation.hardware import Hardware
 from thinkworld_evaluation.intervals import Measure
@@ -20,10 +19,9 @@ from thinkworld_policy import ThinkWorld, TooLongError, collate, load_model, mot
 from thinkworld_policy.checkpoint.folders import locate
 from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_policy.model.generation import cods_of, generate
+from thinkworld_policy.probes import decode_cods, path_error
 
 _WINDOWS, _CANDIDATES = 768, 4
-_LARGEST_ERROR = 1.0
-"""Metres. One stray token can decode to kilometres, and would decide the mean alone."""
 
 
 def measure_path_error(
@@ -66,25 +64,24 @@ def measure_path_error(
     return measures
 
 
-def _errors(model: ThinkWorld, mixture: Mixture, max_tokens: int, at_once: int) -> tuple[Measure, Measure]:
-    """Of the model's CoDs, and of predicting no motion."""
-    sampled, still, rng = Measure([], []), Measure([], []), np.random.default_rng(0)
-    windows = _windows(model, mixture)
-    while chunk := list(islice(windows, at_once)):
+def _errors(model: ThinkWorld, mixture: Mixture, max_tokens: int, batch: int) -> tuple[Measure, Measure]:
+    """Gives each window's mean error over its sampled CoDs, and the error of predicting no motion."""
+    sampled, still, episodes = [], [], []
+    windows, rng = _windows(model, mixture), np.random.default_rng(0)
+    while chunk := list(islice(windows, batch)):
         samples = [sample for _, sample in chunk]
         uniforms = torch.from_numpy(rng.random((len(samples), _CANDIDATES, max_tokens), np.float32))
-        for (episode, sample), decoded in zip(chunk, _motions(model, samples, uniforms), strict=True):
+        for (episode, sample), decoded in zip(chunk, _sample_motions(model, samples, uniforms), strict=True):
             assert sample.wrists is not None
             true = motion_of(sample.wrists)
-            errors = path_errors(np.broadcast_to(true, decoded.shape), decoded)[0]
-            sampled.values.append(float(errors.clip(max=_LARGEST_ERROR).mean()))
-            still.values.append(float(path_errors(true, 0 * true)[0]))
-            sampled.groups.append(episode)
-    return sampled, still._replace(groups=sampled.groups)
+            sampled.append(float(path_error(true, decoded).mean()))
+            still.append(float(path_error(true, np.zeros_like(true))))
+            episodes.append(episode)
+    return Measure(sampled, episodes), Measure(still, episodes)
 
 
 def _windows(model: ThinkWorld, mixture: Mixture) -> Iterator[tuple[str, Sample]]:
-    """With their episodes' names, and without those too long for the model."""
+    """Yields the samples that are not too long for the model, each with a name for its episode."""
     for index in range(min(_WINDOWS, mixture.windows)):
         (source, episode, _), sample = mixture.locate(index), mixture[index]
         with suppress(TooLongError):
@@ -92,16 +89,12 @@ def _windows(model: ThinkWorld, mixture: Mixture) -> Iterator[tuple[str, Sample]
             yield f"{source.name}/{episode}", sample
 
 
-def _motions(
+def _sample_motions(
     model: ThinkWorld, samples: Sequence[Sample], uniforms: Tensor
-) -> Iterator[NDArray[np.floating]]:
-    """`[candidates, steps, channels]` for each sample. A malformed CoD moves nothing."""
+) -> list[NDArray[np.float64]]:
+    """Samples CoDs as RL does, and decodes them to `[candidates, steps, channels]` for each sample."""
     batch = to_device(collate([model.processor.example(s, 0, targets=()) for s in samples], 0), model.device)
     with torch.no_grad():
         generation = generate(model, model.prefill(batch.prompts), uniforms.to(model.device))
-    for cods, (steps, channels) in zip(cods_of(model, generation, batch.windows), batch.windows, strict=True):
-        decoded = np.zeros((len(cods), steps, channels))
-        if formed := [cod for cod in cods if cod is not None]:
-            motions = model.processor.motion_tokenizer.decode(formed, steps=steps, channels=channels)
-            decoded[[cod is not None for cod in cods]] = motions
-        yield decoded
+    candidates = cods_of(model, generation, batch.windows)
+    return [decode_cods(model, cods, window) for cods, window in zip(candidates, batch.windows, strict=True)]

@@ -1,14 +1,16 @@
 """Feeds recorded episodes to a deployed policy, one call after another as a robot would."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkworld_episodes import MixtureConfig, Sample, Source, Statistics
+from thinkworld_episodes import InputError, MixtureConfig, Sample, Source, Statistics
 from thinkworld_policy import Policy
+from thinkworld_policy.inference.checks import NO_INSTRUCTION, checked
 
 _BATCH = 8
 """Episodes that are replayed side by side."""
@@ -77,15 +79,13 @@ def replay(
         policy: Acts for the embodiment of the stretches' sources.
         stretches: What to replay.
         statistics: Says what holding still means for each channel.
-        on_fault: Told why the rest of a stretch could not be read.
+        on_fault: Told of each frame that could not be read, or that the policy refuses. Such frames are skipped.
         on_chunk: Called after each chunk.
     """
-    # The policy builds its history from its calls, so none is decoded.
-    config = MixtureConfig(history_frames=0, max_side=policy.model.manifest.max_side)
     chunks: list[list[Chunk]] = [[] for _ in stretches]
     by_length = sorted(range(len(stretches)), key=lambda index: -len(stretches[index].frames))
     for first in range(0, len(by_length), _BATCH):
-        streams = {i: _samples(stretches[i], config, on_fault) for i in by_length[first : first + _BATCH]}
+        streams = {i: _samples(policy, stretches[i], on_fault) for i in by_length[first : first + _BATCH]}
         due = _next_of_each(streams)
         latest = dict(due)
         policy.reset()
@@ -106,32 +106,42 @@ def _next_of_each(streams: dict[int, Iterator[tuple[int, Sample]]]) -> dict[int,
 
 
 def _samples(
-    stretch: Stretch, config: MixtureConfig, on_fault: Callable[[str], object]
+    policy: Policy, stretch: Stretch, on_fault: Callable[[str], object]
 ) -> Iterator[tuple[int, Sample]]:
-    """Yields the frames that have a whole chunk of recorded actions, with their samples."""
-    source = stretch.source
+    """Yields the frames that a whole chunk of recorded actions follows, with their samples."""
+    source, manifest, robot = stretch.source, policy.model.manifest, policy.embodiment
+    # The policy builds its history from its calls, so none is decoded.
+    config = MixtureConfig(history_frames=0, max_side=manifest.max_side)
     for first in range(0, len(stretch.frames), _DECODED_AT_ONCE):
         frames = stretch.frames[first : first + _DECODED_AT_ONCE]
         try:
             samples = source.samples(stretch.episode, frames, config, load_future=False)
         except OSError as error:
-            on_fault(f"{source.name}, {stretch.name}, was replayed only up to frame {frames[0]}: {error}")
-            return
+            on_fault(f"{source.name}, {stretch.name}, frames {frames[0]} to {frames[-1]}: {error}")
+            continue
         for frame, sample in zip(frames, samples, strict=True):
             # An episode that is shorter than a chunk is compared over the steps that it has.
-            if sample.actions is not None and (len(sample.actions) == source.embodiment.steps or frame == 0):
-                yield frame, sample
+            if sample.actions is None or (len(sample.actions) < robot.steps and frame > 0):
+                continue
+            instruction = sample.observation.instruction.strip() or NO_INSTRUCTION
+            observation = replace(sample.observation, instruction=instruction)
+            try:
+                # One frame that the policy would refuse, such as a glitch, must not end the whole batch.
+                accepted = checked(observation, robot, manifest.max_side, manifest.statistics[robot.name])
+                policy.model.processor.prompt(accepted, robot)
+            except InputError as error:
+                on_fault(f"{source.name}, {stretch.name}, frame {frame}: {error}")
+            else:
+                yield frame, replace(sample, observation=observation)
 
 
 def _chunk(
     stretch: Stretch, frame: int, sample: Sample, predicted: NDArray[np.float32], statistics: Statistics
 ) -> Chunk:
     assert sample.actions is not None
-    last_command = sample.actions[0]
-    if frame > 0:
-        row = int(stretch.source.index.starts[stretch.episode]) + frame
-        before = stretch.source.index.rows(row - 1, row)["actions"][0]
-        last_command = np.where(np.isfinite(before), before, last_command)
+    # An episode's first frame has no earlier command, so holding still is given the first one.
+    row = int(stretch.source.index.starts[stretch.episode]) + max(0, frame - 1)
+    last_command = stretch.source.index.rows(row, row + 1)["actions"][0]
     hold_still = statistics.hold_still(sample.observation.state, last_command)
     return Chunk(
         frame, sample.observation.instruction, predicted[: len(sample.actions)], sample.actions, hold_still

@@ -56,8 +56,14 @@ def score_policy(
         chunks = replay(policy, stretches, statistics, on_fault=faults.append, on_chunk=lambda: advance(""))
     replayed = [(stretch, own) for stretch, own in zip(stretches, chunks, strict=True) if own]
     if not replayed:
-        cause = faults[0] if faults else "no frame of its episodes is followed by a whole chunk of actions"
-        raise InputError(f"Nothing could be replayed ({cause}): check the data with `thinkworld inspect`.")
+        cause = faults[0] if faults else "No frame is followed by a whole chunk of actions."
+        raise InputError(f"Nothing could be replayed, so check the data with `thinkworld inspect`. {cause}")
+
+    if faults:
+        skipped = planned - sum(len(own) for own in chunks)
+        notes.append(
+            f"{skipped:,} of {planned:,} chunks could not be replayed. The first fault is in {faults[0]}"
+        )
 
     names: dict[str, list[str]] = {}
     for stretch, _ in replayed:
@@ -68,7 +74,7 @@ def score_policy(
         **_figures([own for _, own in replayed], policy.embodiment.action_names),
         split=next(split for split in ("unknown", "held out", "unseen") if split in splits),
         episode_names=names,
-        notes=notes + faults,
+        notes=notes,
         traces=[_trace(stretch, own[:_TRACE_CHUNKS], stride) for stretch, own in replayed[:_TRACES]],
     )
 
