@@ -14,7 +14,7 @@ from thinkworld_evaluation import RunFolder, conclude_run
 from thinkworld_policy import ModelConfig, build_model, save_model
 from thinkworld_policy.checkpoint.manifest import StageRecord
 
-MIXTURE = MixtureConfig(validation_fraction=0.3, history_frames=2)
+MIXTURE = MixtureConfig(validation_fraction=0.55, history_frames=2)
 PROFILE = """
 setup = "a test arm"
 horizon = 0.4
@@ -70,7 +70,7 @@ def record(
     return episodes
 
 
-def conclude(run, sources, bf16=None, notes=(), **report):
+def conclude(run, sources, bf16=None, /, notes=(), **report):
     run.file("results").unlink(missing_ok=True)
     run.write("recipe", run.read("recipe") | {"report": report})
     target = CachedTarget(ModelConfig.model_validate(SMALL).target)
@@ -139,7 +139,8 @@ def bench(tmp_path_factory):
 @pytest.fixture(scope="package")
 def concluded(bench, tmp_path_factory):
     run = RunFolder(shutil.copytree(bench.run.path, tmp_path_factory.mktemp("concluded") / "run"))
-    conclude(run, bench.sources, notes=["Skipping rl: no video."])
+    with run.claim():
+        conclude(run, bench.sources, notes=["Skipping rl: no video."])
     return run
 
 
