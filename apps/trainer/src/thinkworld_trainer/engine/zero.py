@@ -1,26 +1,28 @@
-"""DeepSpeed ZeRO, which divides AdamW's state among the ranks and, at stage 2, the gradients too."""
+"""DeepSpeed ZeRO, which shards AdamW's state among the ranks and, at stage 2, the gradients too."""
 
 import gc
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinkworld_episodes import InputError
-from thinkworld_trainer.engine import Engine, OptimizerConfig, Parts, Pieces
-from thinkworld_trainer.machine import Machine
+from thinkworld_trainer.engine.config import OptimizerConfig
+from thinkworld_trainer.engine.faults import InputError
+from thinkworld_trainer.engine.machine import Machine
+from thinkworld_trainer.engine.objective import ParameterGroup
+from thinkworld_trainer.engine.optimizer import Optimizer
 
 _BUCKET = 100_000_000
 """The most numbers that the ranks exchange at a time."""
 
 
 def uses_zero(config: OptimizerConfig, machine: Machine) -> bool:
-    """Muon needs whole matrices, which ZeRO's flat shares cut through."""
-    if machine.ranks == 1 or config.muon:
+    """Whether the optimiser is sharded. Muon is not: it needs whole matrices, which flat shards cut through."""
+    if machine.world_size == 1 or config.muon:
         return False
     if not find_spec("deepspeed"):
         raise InputError(
@@ -30,72 +32,61 @@ def uses_zero(config: OptimizerConfig, machine: Machine) -> bool:
     return True
 
 
-class ZeroEngine(Engine):
+class ZeroOptimizer(Optimizer):
     """DeepSpeed is given the trainable FP32 weights and no precision of its own, so the model's autocast stands."""
 
-    sharded = True
-
-    def __init__(self, model: nn.Module, parts: Parts, config: OptimizerConfig, machine: Machine) -> None:
-        super().__init__(model, parts, config, machine)
-        (optimizer,) = self.optimizers
-        members = [[self.pieces[p][0][0] for p in group["params"]] for group in optimizer.param_groups]
-        bucket = min(_BUCKET, sum(parameter.numel() for parameter in self.parameters))
+    def __init__(
+        self, model: nn.Module, groups: Sequence[ParameterGroup], config: OptimizerConfig, machine: Machine
+    ) -> None:
+        super().__init__(model, groups, config, machine)
         settings = {
             "train_micro_batch_size_per_gpu": machine.config.micro_batch,
             "gradient_clipping": config.max_gradient_norm,
             "communication_data_type": "fp32",
             "zero_optimization": {
                 "stage": machine.config.zero_stage,
-                "reduce_bucket_size": bucket,
+                "reduce_bucket_size": min(_BUCKET, sum(parameter.numel() for parameter in self.parameters)),
                 "contiguous_gradients": machine.config.zero_stage == 2,
                 "overlap_comm": False,
             },
         }
-        self._zero = _deepspeed(machine).initialize(
-            model=nn.ParameterList(self.parameters), optimizer=optimizer, config=settings
+        self._deepspeed = _import_deepspeed(machine)
+        self._engine = self._deepspeed.initialize(
+            model=nn.ParameterList(self.parameters), optimizer=self._optimizers[0], config=settings
         )[0]
-        # In place of each group's parameters the optimiser now has this rank's share of their concatenation.
-        shares = [group["params"][0] for group in optimizer.param_groups]
-        self.pieces = {
-            share: self._pieces(share, places) for share, places in zip(shares, members, strict=True)
-        }
 
     def backward(self, loss: Tensor, last: bool) -> None:
-        # DeepSpeed averages over the ranks, and the shares are parts of a sum.
-        loss = loss.requires_grad_() * self.machine.ranks
+        # DeepSpeed averages over the ranks, and the losses are parts of a sum.
+        loss = loss.requires_grad_() * self.machine.world_size
         if self.machine.config.zero_stage == 2:
             gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
             loss = _InOrder.apply(list(gradients), *self.parameters)
             del gradients
         elif last:
             self._fill_gradients()
-        self._zero.set_gradient_accumulation_boundary(last)
-        self._zero.backward(loss)
-
-    def restore(self, read: Callable[[str], Tensor], step: int) -> None:
-        super().restore(read, step)
-        self._zero.optimizer.refresh_fp32_params()
+        self._engine.set_gradient_accumulation_boundary(last)
+        self._engine.backward(loss)
 
     def close(self) -> None:
-        self._zero.destroy()
+        self._engine.destroy()
         for parameter in self.parameters:
             parameter.data = parameter.data.clone()  # It was a view of DeepSpeed's flat buffer.
-        del self._zero, self.optimizers, self.pieces
+        del self._engine, self._optimizers, self._schedulers
         gc.collect()  # DeepSpeed's objects refer to each other, and would keep their memory from the next stage.
 
-    def _update(self) -> float:
-        self._zero.step()
-        return float(self._zero.get_global_grad_norm())
+    def _update(self) -> Tensor:
+        self._engine.step()
+        return torch.as_tensor(self._engine.get_global_grad_norm(), device=self.machine.device)
 
-    def _pieces(self, share: Tensor, places: list[int]) -> Pieces:
-        pieces, start = [], self.machine.rank * len(share)
-        for place in places:
-            size = self.parameters[place].numel()
-            part = slice(max(0, start), min(size, start + len(share)))
-            if part.start < part.stop:
-                pieces.append((place, part))
-            start -= size
-        return pieces
+    def _get_moment(self, parameter: nn.Parameter, name: str) -> Tensor:
+        return self._deepspeed.utils.safe_get_full_optimizer_state(parameter, name)
+
+    def _set_moment(self, parameter: nn.Parameter, name: str, value: Tensor) -> None:
+        self._deepspeed.utils.safe_set_full_optimizer_state(parameter, value, name)
+
+    def _set_weight(self, parameter: nn.Parameter, value: Tensor) -> None:
+        super()._set_weight(parameter, value)
+        self._deepspeed.utils.safe_set_full_fp32_param(parameter, value)
 
 
 class _InOrder(torch.autograd.Function):
@@ -117,7 +108,7 @@ class _InOrder(torch.autograd.Function):
         return gradients
 
 
-def _deepspeed(machine: Machine) -> Any:
+def _import_deepspeed(machine: Machine) -> Any:
     os.environ["DS_ACCELERATOR"] = machine.device.type
     import deepspeed
 

@@ -1,4 +1,4 @@
-"""What the machine does to a run, signals and shortages, turned into a clean stop with one line."""
+"""Turns signals and shortages into a clean stop with a one-line message."""
 
 import errno
 import signal
@@ -9,14 +9,24 @@ from pathlib import Path
 
 import torch
 
-from thinkworld_episodes import InputError
-from thinkworld_trainer.machine import MachineConfig
+from thinkworld_trainer.engine.config import MachineConfig
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
+class InputError(ValueError):
+    """A setting or a file is wrong. The message names the cause and the remedy."""
+
+    is_input_error = True
+
+
 class Stopped(Exception):
     """A signal asked the run to stop, and it has saved."""
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether an error is the user's or the machine's to mend, and not a bug."""
+    return isinstance(error, OSError) or getattr(error, "is_input_error", False)
 
 
 @contextmanager
@@ -34,6 +44,7 @@ def stop_requests() -> Iterator[threading.Event]:
 
 @contextmanager
 def explained_shortages(out: Path, config: MachineConfig) -> Iterator[None]:
+    """Rewords a lack of memory or disk space as an error that names the remedy."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
