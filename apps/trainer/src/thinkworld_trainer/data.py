@@ -1,15 +1,14 @@
 """A run's sources, and what is fitted on them before training."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 from pydantic import PositiveFloat, PositiveInt
 
 from motion_tokenizer import MotionTokenizer
 from thinkworld_episodes import InputError, Mixture, MixtureConfig, Source, SourceConfig, wrist_paths
 from thinkworld_policy import motion_of
-from thinkworld_trainer.settings import Settings
+from thinkworld_trainer.engine import Settings, Split
 
 
 class DataConfig(Settings):
@@ -35,13 +34,13 @@ class Data:
     config: MixtureConfig
 
     def only(self, names: Sequence[str] | None) -> "Data":
-        """With the named sources alone. None is all of them, and a dry run may have none."""
+        """Keeps the named sources. None keeps all. A dry run may have no sources, and then any name passes."""
         if names is None or not self.sources:
             return self
         known = [source.name for source in self.sources]
-        for name in set(names) - set(known):
+        if unknown := set(names) - set(known):
             raise InputError(
-                f"The recipe draws from a source {name}, but has only {', '.join(known)}: name those."
+                f"The recipe draws from a source {min(unknown)}, but has only {', '.join(known)}: name those."
             )
         return Data([source for source in self.sources if source.name in names], self.config)
 
@@ -49,7 +48,7 @@ class Data:
         return any(target in source.targets for source in self.sources)
 
     def instructions(self) -> Iterator[str]:
-        """Those of up to 2,000 episodes of each source, evenly spread."""
+        """Yields the instructions of up to 2,000 episodes of each source, evenly spread."""
         for source in self.sources:
             for episode in range(0, source.episodes, 1 + source.episodes // 2000):
                 yield from source.instructions(episode)
@@ -58,7 +57,7 @@ class Data:
         self,
         needs: Collection[str],
         seed: int,
-        split: Literal["train", "validation"] = "train",
+        split: Split = "train",
         load_future: bool = True,
         **changes: object,
     ) -> Mixture:
@@ -76,10 +75,6 @@ class Data:
         ]
         if not windows:
             return MotionTokenizer.default()
-        return MotionTokenizer.fit(windows, config.tolerance, config.rotation_tolerance, config.vocab_size)
-
-
-def with_wrists(source: Source) -> Source:
-    """Poses that training was denied are what its CoDs are measured against."""
-    withhold = tuple(target for target in source.config.withhold if target != "wrists")
-    return replace(source, config=source.config.model_copy(update={"withhold": withhold}))
+        return MotionTokenizer.fit(
+            windows, config.tolerance, config.rotation_tolerance, config.vocab_size, kind="wrist"
+        )

@@ -1,29 +1,22 @@
-"""A recipe: everything that decides a run's result, read from TOML."""
+"""A recipe: every setting that decides a run's result."""
 
 import difflib
-import tomllib
-from collections.abc import Iterator, Sequence
-from functools import reduce
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
-from pydantic import Field, PositiveInt, ValidationError, model_validator
+from pydantic import Field, PositiveInt, PrivateAttr, ValidationError, model_validator
 
 from thinkworld_episodes import InputError
+from thinkworld_evaluation import ReportConfig
 from thinkworld_policy import AugmentationConfig, ModelConfig
+from thinkworld_simulation.sources import Name, SimulationConfig
 from thinkworld_trainer.data import DataConfig, TokenizerConfig
-from thinkworld_trainer.engine import OptimizerConfig
-from thinkworld_trainer.machine import MachineConfig
-from thinkworld_trainer.report.analyses import ReportConfig
-from thinkworld_trainer.run_folder import RunFolder
-from thinkworld_trainer.settings import Settings
-from thinkworld_trainer.simulate import Name, SimulationConfig
+from thinkworld_trainer.engine import MachineConfig, OptimizerConfig, Settings
 from thinkworld_trainer.stages.rl import RlConfig
 from thinkworld_trainer.stages.supervised import ActionSftConfig, PostTrainConfig, VlmSftConfig
 
-SHIPPED = Path(__file__).parent / "recipes"
-_MAX_BYTES, _MAX_DEPTH = 1_000_000, 16
-STAGE_NAMES = ("vlm_sft", "action_sft", "rl", "post_train")
+MAX_DEPTH = 16
+"""Of nested tables, and of recipes that extend each other."""
 
 
 class ComparisonConfig(Settings):
@@ -61,6 +54,11 @@ class Recipe(Settings):
     machine: MachineConfig = MachineConfig()
     comparison: ComparisonConfig | None = None
 
+    _base: str | None = PrivateAttr(None)
+    """The shipped recipe that this one is, or extends."""
+    _inherited: dict[str, Any] = PrivateAttr({})
+    """By dotted key, the values that came from the defaults or a shipped recipe and not from the user."""
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         if self.init == "":
@@ -71,148 +69,70 @@ class Recipe(Settings):
             )
         return self
 
+    def settings(self) -> dict[str, Any]:
+        """Returns every setting's JSON value by its dotted key, such as `rl.grpo.kl`."""
+        return dict(flatten(self.model_dump(mode="json")))
+
+    def is_inherited(self, key: str, value: Any) -> bool:
+        """Whether the user left a setting alone, so that it has `value` from a default or a shipped recipe."""
+        return key in self._inherited and self._inherited[key] == value
+
     def variants(self) -> dict[str, "Recipe"]:
-        """The recipes of the comparison, this one first."""
+        """Returns the recipes of the comparison by name, this one first."""
         config = self.comparison or ComparisonConfig()
-        own = self.model_dump(mode="json", exclude_unset=True, exclude={"comparison"})
         changes = {name: change for name, change in config.variants.items() if change is not None}
         if config.name in changes:
             raise InputError(f"comparison.name is {config.name}, and so is a variant: rename one.")
         if config.against not in (None, config.name, *changes):
             raise InputError(f"comparison.against is {config.against}, which is no variant: name one.")
-        for name, change in changes.items():
-            for key in change.keys() & {"seed", "comparison"}:
-                raise InputError(f"The variant {name} sets {key}, which all variants share: remove it.")
-        changes = {config.name: {}, **changes}
-        return {name: _validated(f"Variant {name}", _merge(own, change)) for name, change in changes.items()}
+        return {name: self._variant(name, change) for name, change in {config.name: {}, **changes}.items()}
+
+    def _variant(self, name: str, change: dict[str, Any]) -> "Recipe":
+        if shared := change.keys() & {"seed", "comparison"}:
+            raise InputError(f"The variant {name} sets {min(shared)}, which all variants share: remove it.")
+        own = self.model_dump(exclude_unset=True, exclude={"comparison"})
+        variant = validate_recipe(f"Variant {name}", merge(own, change))
+        variant._base, table = self._base, f"comparison.variants.{name}."
+        variant._inherited = {
+            key: value
+            for key, value in variant.settings().items()
+            if self.is_inherited(key, value) or table + key in self._inherited
+        }
+        return variant
 
 
-def stored_recipe(run: RunFolder) -> Recipe:
-    """The recipe that a run was started with."""
-    fields = {key: value for key, value in run.read("recipe").items() if key != "version"}
-    return _validated(str(run.path / "recipe.json"), fields, by_user=False)
-
-
-def _validated(title: str, fields: dict[str, Any], by_user: bool = True) -> Recipe:
+def validate_recipe(title: str, fields: Mapping[str, Any]) -> Recipe:
+    """Makes a recipe of nested tables. A mistake is reported on one line that begins with `title`."""
     try:
-        recipe = Recipe.model_validate(fields)
+        return Recipe.model_validate(fields)
     except ValidationError as error:
         raise InputError(f"{title}: {'; '.join(map(_explain, error.errors()))}.") from error
-    if by_user and "history_frames" in recipe.data.mixture.model_fields_set:
-        raise InputError(f"{title}: the model decides the history: set model.prompt.history_frames instead.")
-    return recipe
 
 
-class _Layer(NamedTuple):
-    """A file's or the command line's settings. Later layers win."""
-
-    fields: dict[str, Any]
-    by_user: bool
-
-
-def load_recipe(
-    name: str, data: Sequence[str] = (), overrides: Sequence[str] = (), *, needs_init: bool = True
-) -> Recipe:
-    """A shipped name or a TOML file, with `data` in place of its sources and each `KEY=VALUE` applied.
-
-    Without `needs_init`, a recipe that adapts a checkpoint and names none stands on its `model` instead.
-    """
-    layers = _read(name, Path(), depth=0)
-    sources = [{"data": {"sources": [{"path": path} for path in data]}}] if data else []
-    changes = [*sources, *map(_parse_override, overrides)]
-    fields: dict[str, Any] = reduce(_merge, [*(layer.fields for layer in layers), *changes], {})
-    if fields.get("init") == "" and not needs_init:
-        fields["init"] = None
-    recipe = _validated(f"Recipe {name}", fields)
-    if recipe.comparison:
-        recipe.variants()
-    for key, reason in _ignored(recipe, [*layers, _Layer(reduce(_merge, changes, {}), by_user=True)]):
-        raise InputError(f"Recipe {name}: {key} has no effect, because {reason}: change one of the two.")
-    return recipe
-
-
-def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
-    """The user's settings that another one overrules. Those of a shipped recipe are only defaults."""
-    keys = [list(_keys(layer.fields)) for layer in layers]
-
-    def given(tables: tuple[str, ...], switch: str, since: int = 0) -> list[str]:
-        own = [key for place in range(since, len(keys)) if layers[place].by_user for key in keys[place]]
-        return [key for key in own if key.startswith(tables) and not key.startswith(switch)]
-
-    replaced: dict[str, tuple[object, tuple[str, ...]]] = {
-        "init": (recipe.init, ("model.", "tokenizer.")),
-        "tokenizer.pretrained": (recipe.tokenizer.pretrained, ("tokenizer.",)),
-        "model.target.random_init": (recipe.model.target.random_init, ("model.target.model",)),
-    }
-    if recipe.data.sources:
-        recording = given(
-            ("simulation.demonstrations.", "simulation.recordings."), "simulation.demonstrations.tasks"
-        )
-        yield from ((key, "nothing is recorded where data is named") for key in recording)
-    for switch, (value, tables) in replaced.items():
-        yield from ((key, f"{switch} takes its place") for key in given(tables, switch) if value)
-
-    pictures = set(AugmentationConfig.model_fields) - {"state_dropout", "wrist_dropout"}
-    off: dict[str, tuple[str, ...]] = {
-        f"{name}.steps": (f"{name}.",) for name, part in recipe if getattr(part, "steps", None) == 0
-    }
-    if not recipe.augmentation.images:
-        off["augmentation.images"] = tuple(f"augmentation.{name}" for name in pictures)
-    for switch, tables in off.items():
-        # Whoever turns something off means its earlier settings to lapse. A later one is a mistake.
-        last = max((place for place, its in enumerate(keys) if switch in its), default=-1)
-        value = "0" if switch.endswith("steps") else "false"
-        yield from ((key, f"{switch} is {value}") for key in given(tables, switch, since=last + 1))
-
-
-def _keys(fields: dict[str, Any], depth: int = 3) -> Iterator[str]:
+def flatten(fields: Mapping[str, Any], depth: int = MAX_DEPTH) -> Iterator[tuple[str, Any]]:
+    """Yields the values of nested tables with their dotted keys. A list counts as one value."""
     for key, value in fields.items():
         if isinstance(value, dict) and depth > 1:
-            yield from (f"{key}.{inner}" for inner in _keys(value, depth - 1))
+            yield from ((f"{key}.{inner}", leaf) for inner, leaf in flatten(value, depth - 1))
         else:
-            yield key
+            yield key, value
 
 
-def _read(name: str, beside: Path, depth: int) -> list[_Layer]:
-    shipped = sorted(path.stem for path in SHIPPED.glob("*.toml"))
-    path = SHIPPED / f"{name}.toml" if name in shipped else beside / Path(name).expanduser()
-    if not path.is_file():
-        raise FileNotFoundError(
-            f"There is no recipe {name}: give a TOML file or one of {', '.join(shipped)}."
-        )
-    if depth > _MAX_DEPTH:
-        raise InputError(f"{path} extends itself, or over {_MAX_DEPTH} other recipes: break the chain.")
-    if path.stat().st_size > _MAX_BYTES:
-        raise InputError(f"{path} is over {_MAX_BYTES:,} bytes, which no recipe needs: check the path.")
-    try:
-        fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid UTF-8 TOML ({error}): correct it.") from error
-    base = fields.pop("extends", None)
-    below = [] if base is None else _read(str(base), path.parent, depth + 1)
-    return [*below, _Layer(fields, by_user=name not in shipped)]
-
-
-def _merge(base: Any, change: Any, depth: int = 0) -> Any:
-    if not isinstance(change, dict) or depth > _MAX_DEPTH:
-        return None if isinstance(change, str) and change.lower() == "none" else change  # TOML has no null.
-    if isinstance(base, list) and set(change) <= set(map(str, range(len(base)))):
-        return [_merge(item, change.get(str(i), item), depth + 1) for i, item in enumerate(base)]
-    table = base if isinstance(base, dict) else {}
-    return table | {key: _merge(table.get(key), value, depth + 1) for key, value in change.items()}
-
-
-def _parse_override(override: str) -> dict[str, Any]:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip() or key.count(".") > _MAX_DEPTH:
-        raise InputError(f"--set {override} is not KEY=VALUE: write, for example, --set vlm_sft.steps=100.")
-    try:
-        value: Any = tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
-        value = text.strip()  # A bare word, such as a path.
-    for part in reversed(key.strip().split(".")):
+def nest(key: str, value: Any) -> dict[str, Any]:
+    """Returns the nested tables that hold `value` under a dotted key."""
+    for part in reversed(key.split(".")):
         value = {part: value}
     return value
+
+
+def merge(base: Any, change: Any, depth: int = 0) -> Any:
+    """Applies `change` on top of `base`. Tables merge, a numeric key picks from a list, and "none" clears."""
+    if not isinstance(change, dict) or depth > MAX_DEPTH:
+        return None if isinstance(change, str) and change.lower() == "none" else change  # TOML has no null.
+    if isinstance(base, list | tuple) and set(change) <= set(map(str, range(len(base)))):
+        return [merge(item, change.get(str(i), item), depth + 1) for i, item in enumerate(base)]
+    table = base if isinstance(base, dict) else {}
+    return table | {key: merge(table.get(key), value, depth + 1) for key, value in change.items()}
 
 
 def _explain(error: Any) -> str:

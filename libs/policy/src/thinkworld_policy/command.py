@@ -23,11 +23,18 @@ def as_command() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError) as error:
-        if os.environ.get("THINKWORLD_TRACEBACK"):
+        if os.environ.get("THINKWORLD_TRACEBACK") or not _is_the_users(error):
             raise
         sys.exit(f"Error: {_one_line(error)}")
     finally:
         gc.set_threshold(*thresholds)
+
+
+def _is_the_users(error: Exception) -> bool:
+    """Whether the input or the machine is at fault. Any other error is our bug, and keeps its traceback."""
+    from pydantic import ValidationError
+
+    return isinstance(error, OSError | ValidationError) or getattr(error, "is_input_error", False)
 
 
 def _one_line(error: Exception) -> str:

@@ -67,7 +67,9 @@ class Logger:
                 kept += len(line) + 1
             file.truncate(kept)
         with path.open("a", buffering=1) as lines:
-            yield lambda step, metrics: print(json.dumps({"stage": name, "step": step, **metrics}), file=lines)
+            yield lambda step, metrics: print(
+                json.dumps({"stage": name, "step": step, **metrics}), file=lines
+            )
 
     @contextmanager
     def _tensorboard(self, name: str, start: int) -> Iterator[Log]:

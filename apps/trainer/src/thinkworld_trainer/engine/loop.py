@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from contextlib import closing
 from itertools import chain, islice, repeat
 from pathlib import Path
@@ -45,7 +45,10 @@ def fit(
         stop: Once it is set on any rank, the loop ends its step, saves, and raises `Stopped`.
         first_step: The steps that the model has had before. The schedule spans the remaining ones.
     """
-    optimizer, snapshots = make_optimizer(objective, optimizer_config, machine), Snapshots(snapshot_folder, machine)
+    optimizer, snapshots = (
+        make_optimizer(objective, optimizer_config, machine),
+        Snapshots(snapshot_folder, machine),
+    )
     start = snapshots.restore(optimizer, first_step)
     optimizer.schedule(lambda taken: config.lr_scale(start + taken, first_step))
     on_gpu = machine.device.type == "cuda"
@@ -79,7 +82,9 @@ def fit(
                 snapshots.save(optimizer, step)
                 saved = time.monotonic()
             if stopping:
-                raise Stopped(f"Stopped and saved at {objective.name} step {step}. Run the same command to go on.")
+                raise Stopped(
+                    f"Stopped and saved at {objective.name} step {step}. Run the same command to go on."
+                )
     optimizer.close()
 
 

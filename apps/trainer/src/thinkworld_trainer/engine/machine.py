@@ -100,7 +100,9 @@ def _choose_device(config: MachineConfig) -> torch.device:
         return torch.device("cpu")
     device, count = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), torch.cuda.device_count()
     if device.index >= count:
-        raise InputError(f"There are more ranks than GPUs here: start torchrun with --nproc-per-node={count}.")
+        raise InputError(
+            f"There are more ranks than GPUs here: start torchrun with --nproc-per-node={count}."
+        )
     torch.cuda.set_device(device)
     return device
 

@@ -105,10 +105,16 @@ class Optimizer:
     def _set_weight(self, parameter: nn.Parameter, value: Tensor) -> None:
         parameter.copy_(value)
 
-    def _torch_groups(self, groups: Sequence[ParameterGroup], among: Collection[Tensor]) -> list[dict[str, Any]]:
+    def _torch_groups(
+        self, groups: Sequence[ParameterGroup], among: Collection[Tensor]
+    ) -> list[dict[str, Any]]:
         """Splits each group into its matrices, which decay, and the rest."""
         return [
-            {"params": chosen, "lr": learning_rate, "weight_decay": self.config.weight_decay if decays else 0.0}
+            {
+                "params": chosen,
+                "lr": learning_rate,
+                "weight_decay": self.config.weight_decay if decays else 0.0,
+            }
             for parameters, learning_rate in groups
             for decays in (True, False)
             if (chosen := [p for p in parameters if p in among and (p.ndim > 1) == decays])

@@ -39,7 +39,9 @@ class Snapshots:
             with machine.together():
                 self._write(moments, partial / f"optimizer-{machine.rank}.safetensors")
                 if machine.is_main:
-                    weights = {str(index): weight.detach() for index, weight in enumerate(optimizer.parameters)}
+                    weights = {
+                        str(index): weight.detach() for index, weight in enumerate(optimizer.parameters)
+                    }
                     self._write(weights, partial / _WEIGHTS)
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)

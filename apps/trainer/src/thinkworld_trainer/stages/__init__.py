@@ -1,1 +1,10 @@
 """What each stage trains, on which data, with which loss."""
+
+from thinkworld_trainer.stages.base import Stage
+from thinkworld_trainer.stages.rl import Rl
+from thinkworld_trainer.stages.supervised import ActionSft, PostTrain, VlmSft
+
+STAGES: tuple[type[Stage], ...] = (VlmSft, ActionSft, Rl, PostTrain)
+"""In the order in which they run."""
+
+__all__ = ["STAGES", "ActionSft", "PostTrain", "Rl", "Stage", "VlmSft"]

@@ -1,55 +1,29 @@
-"""What the loop needs from a stage."""
+"""What all stages share. A stage is an `Objective` of the engine."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
 
+from future_imagination import CachedTarget
 from thinkworld_policy import AugmentationConfig, ThinkWorld
+from thinkworld_policy.checkpoint.manifest import Part, StageRecord
+from thinkworld_trainer.batches import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.data import Data
-from thinkworld_trainer.engine import Parts
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.loading import StepData, Stream
-from thinkworld_trainer.machine import Machine
-from thinkworld_trainer.settings import Settings
+from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 
-Split = Literal["train", "validation"]
+_LOSS_OF_TARGET = {"wrists": "token", "answer": "token", "future": "future", "actions": "flow"}
 
 
-class StageConfig(Settings):
-    steps: NonNegativeInt
+class StageConfig(LoopConfig):
     batch: PositiveInt = 128
-    """Over all ranks."""
+    """Samples in a step, over all ranks."""
     learning_rate: PositiveFloat
-    warmup: float = Field(0.05, ge=0, le=1)
-    """The share of the steps over which the rate rises."""
-    final_rate: float = Field(1.0, ge=0, le=1)
-    """The share of the rate that a cosine leaves at the end; 1 is a constant rate."""
-    validate_every: PositiveInt = 1000
-    """Steps. The last step is always validated."""
-    validation_batches: NonNegativeInt = 4
     sources: tuple[str, ...] | None = Field(None, min_length=1)
-    """Those that the stage draws from, by the names that a run prints. By default all."""
-
-    def rate(self, step: int) -> float:
-        """The factor on the learning rates at a step, counted from 0."""
-        warmup = round(self.warmup * self.steps)
-        if step < warmup:
-            return (step + 1) / warmup
-        cosine = (1 + math.cos(math.pi * (step - warmup) / max(1, self.steps - warmup))) / 2
-        return self.final_rate + (1 - self.final_rate) * cosine
-
-
-class Share(NamedTuple):
-    """One micro-batch's part of a step. Summed over micro-batches and ranks, the parts give the whole."""
-
-    loss: Tensor
-    metrics: dict[str, Tensor]
-    """Parts of a sum likewise, except that of a name ending in `_gap` the largest counts."""
+    """The sources that the stage draws from, by the names that a run prints. By default all."""
 
 
 Config = TypeVar("Config", bound=StageConfig)
@@ -57,52 +31,95 @@ Config = TypeVar("Config", bound=StageConfig)
 
 @dataclass
 class Stage(ABC, Generic[Config]):
+    """Train one between `begin` and `end`."""
+
     name: ClassVar[str]
+    seed_offset: ClassVar[int]
+    """Added to the recipe's seed. The paper's seeds are 42, then 43 and 44, then 45."""
 
     config: Config
     data: Data
     augmentation: AugmentationConfig
     machine: Machine
     seed: int
-
-    @property
-    def own(self) -> Data:
-        """The sources that it draws from."""
-        return self.data.only(self.config.sources)
+    model: ThinkWorld = field(init=False, repr=False)
+    target: CachedTarget = field(init=False, repr=False)
+    batches: BatchMaker = field(init=False, repr=False)
 
     @abstractmethod
     def streams(self, split: Split) -> list[Stream]:
-        """The batches of a step. Empty if the data has nothing for this stage."""
+        """Returns the kinds of batch in a step. Empty if the data has nothing for this stage."""
 
     @abstractmethod
-    def begin(self, model: ThinkWorld) -> Parts:
-        """Prepares the model, and names the parameters to train. All others stay as they are."""
+    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+        """Returns the parts of the model to train, after adding any that the stage needs."""
 
     @abstractmethod
-    def shares(self, model: ThinkWorld, features: Features, data: StepData) -> Iterator[Share]:
-        """One share for each micro-batch, computed only when asked for, so that one graph is alive at a time.
-
-        Ranks may have different numbers of them, so all that they tell each other comes before the first.
-        """
+    def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]: ...
 
     @property
-    def imagines(self) -> bool:
-        """Whether it needs the DINO target."""
-        streams = [stream for stream in self.streams("train") if "future" in stream.targets]
-        return any("future" in source.targets for stream in streams for source in stream.mixture.sources)
+    def own_data(self) -> Data:
+        return self.data.only(self.config.sources)
 
-    def check(self, model: ThinkWorld) -> None:
-        """Refuses, before any stage has run, what this one could not train."""
+    @property
+    def loss_names(self) -> tuple[str, ...]:
+        """The losses for which some source has targets."""
+        fed = {
+            t
+            for s in self.streams("train")
+            for source in s.mixture.sources
+            for t in source.targets & {*s.targets}
+        }
+        return tuple(dict.fromkeys(loss for target, loss in _LOSS_OF_TARGET.items() if target in fed))
 
-    def end(self, model: ThinkWorld) -> None:
-        """Leaves the model ready to be saved."""
+    def check(self, model: ThinkWorld) -> list[str]:
+        """Refuses, before any stage has run, what this one cannot train. Returns what it will have to leave out."""
+        maker = self._batch_maker(model)
+        return [
+            f"{self.name} learns nothing from {name}: every sample tried has more than model.prompt.max_tokens"
+            f" ({model.manifest.prompt.max_tokens}) tokens. Shorten its text, or raise the limit."
+            for name in maker.too_long(maker.streams["train"][0])
+        ]
 
-    def total(self, *counts: int) -> list[int]:
-        """Each count summed over all ranks, and at least 1."""
+    def begin(self, model: ThinkWorld, target: CachedTarget) -> None:
+        """Puts the model on the machine, with only this stage's parts trainable."""
+        machine, config = self.machine, self.machine.config
+        torch.manual_seed(self.seed)
+        # A CPU builds new BF16 kernels for each length of batch, which a narrow model never earns back.
+        narrow = machine.device.type == "cpu" and model.backbone.width < 512 and config.precision == "auto"
+        bf16 = machine.bf16 and not narrow
+        model.prepare(
+            machine.device, bf16=bf16, checkpointing=config.activation_checkpointing, compile=config.compile
+        )
+        self.model, self.target, self.batches = model, target, self._batch_maker(model)
+        self._groups = self.choose_parameters()
+        model.set_trainable(parameter for group in self._groups.values() for parameter in group.parameters)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return list(self._groups.values())
+
+    def evaluate(self, step: int) -> Mapping[str, float]:
+        return {}
+
+    def end(self) -> None:
+        """Leaves the model ready to be saved, with this stage in its history."""
+        self.model.finish_training()
+        record = StageRecord(
+            stage=self.name, steps=self.config.steps, losses=self.loss_names, trained=(*self._groups,)
+        )
+        self.model.manifest = self.model.manifest.with_stage(record)
+
+    def review(self, metrics: list[dict[str, float]]) -> list[str]:
+        """Returns what the user should know about the finished stage, from its steps' metrics."""
+        return []
+
+    def sum_over_ranks(self, *counts: int) -> list[int]:
+        """Returns each count's total, and at least 1."""
         return [max(1, sum(column)) for column in zip(*self.machine.gather(counts), strict=True)]
 
-
-def language_parameters(model: ThinkWorld) -> list[nn.Parameter]:
-    """The backbone without its vision tower."""
-    vision = {parameter for module in model.backbone.vision for parameter in module.parameters()}
-    return [parameter for parameter in model.backbone.parameters() if parameter not in vision]
+    def _batch_maker(self, model: ThinkWorld) -> BatchMaker:
+        streams: dict[Split, list[Stream]] = {
+            "train": self.streams("train"),
+            "validation": self.streams("validation"),
+        }
+        return BatchMaker(streams, model.processor, model.expert.config.action_width, self.machine)

@@ -1,9 +1,9 @@
 """RL: GRPO on the world reward, with a weak replay of labelled CoDs."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,16 @@ from torch import Tensor
 
 from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollout_loss
 from thinkworld_episodes import InputError
+from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
-from thinkworld_policy.processing.batch import Frame
-from thinkworld_trainer.engine import Parts
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.loading import StepData, Stream
-from thinkworld_trainer.stages.base import Share, Split, Stage, StageConfig, language_parameters
+from thinkworld_policy.checkpoint.manifest import Part
+from thinkworld_policy.processing.batch import Counts, Frame
+from thinkworld_trainer.batches import StepBatches, Stream
+from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Split
+from thinkworld_trainer.stages.base import Stage, StageConfig
+
+_USELESS_SHARE = 0.9
+"""With this share of flat groups or malformed candidates, the run says that RL had little to learn from."""
 
 
 class RlConfig(StageConfig):
@@ -35,10 +39,12 @@ class RlConfig(StageConfig):
     """Imagines with the model as RL began, so that the policy cannot bend its own reward."""
     shuffle_futures: bool = False
     """A control: rewards each sample by another's future."""
+    reward: Reference | None = None
+    """A function of the imagined, future and current features, as `cod_rl` takes it. By default the world reward."""
     grpo: GRPOConfig = GRPOConfig()
 
 
-class Seen(NamedTuple):
+class EncodedBatch(NamedTuple):
     """A batch with its visual features. The tower is frozen, so they serve every pass of a step."""
 
     batch: Batch
@@ -47,22 +53,22 @@ class Seen(NamedTuple):
 
 @dataclass(frozen=True)
 class CodPolicy:
-    """The model as `cod_rl` sees it."""
+    """The model as a `cod_rl.TokenPolicy`."""
 
     model: ThinkWorld
     max_tokens: int
     scorer: ThinkWorld | None = None
     """Imagines in the model's place."""
 
-    def sample(self, prompts: Seen, group_size: int, /) -> Candidates:
+    def sample(self, prompts: EncodedBatch, group_size: int, /) -> Candidates:
         batch, shape = prompts.batch, (group_size, self.max_tokens)
         uniforms = np.stack(
             [np.random.default_rng(seed).random(shape, dtype=np.float32) for seed in batch.seeds]
         )
-        context = self.model.prefill(batch.prompts, prompts.features)
+        cache = self.model.prefill(batch.prompts, prompts.features)
         scorer = (self.scorer, self.scorer.prefill(batch.prompts, prompts.features)) if self.scorer else None
         draws = torch.from_numpy(uniforms).to(self.model.device)
-        thoughts = think(self.model, context, batch.windows, draws, scorer)
+        thoughts = think(self.model, cache, batch.windows, draws, scorer)
         well_formed = thoughts.mask.new_tensor(
             [[cod is not None for cod in group] for group in thoughts.cods]
         )
@@ -71,80 +77,100 @@ class CodPolicy:
         imagined = thoughts.imagined.take_along_dim(first[..., None, None], dim=1)
         return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined)
 
-    def log_probs(self, prompts: Seen, candidates: Candidates, /) -> Tensor:
-        context = self.model.prefill(prompts.batch.prompts, prompts.features)
-        return score(self.model, context, candidates.tokens, candidates.mask)
+    def log_probs(self, prompts: EncodedBatch, candidates: Candidates, /) -> Tensor:
+        cache = self.model.prefill(prompts.batch.prompts, prompts.features)
+        return score(self.model, cache, candidates.tokens, candidates.mask)
 
 
 @dataclass
 class Rl(Stage[RlConfig]):
-    name = "rl"
+    name, seed_offset = "rl", 3
+    loss_names = ("grpo",)
     _frozen: ThinkWorld | None = None
 
+    def __post_init__(self) -> None:
+        self._reward_fn = self.config.reward and resolve(self.config.reward)
+
     def streams(self, split: Split) -> list[Stream]:
-        config, always = self.config, range(2**32)
-        videos = self.own.mixture({"future"}, self.seed, split)
+        config = self.config
+        videos = self.own_data.mixture({"future"}, self.seed, split)
         if not videos:
             return []
-        streams = [Stream(videos, config.batch, always, self.seed, {"future", "current"})]
+        streams = [Stream(videos, config.batch, self.seed, {"future", "current"})]
         replayed = self.data.only(config.replay_sources)
         labelled = replayed.mixture({"wrists"}, self.seed + 2**32, split, load_future=False)
         if labelled and config.grpo.replay_weight:
-            streams.append(
-                Stream(labelled, config.replay_batch, always, self.seed, {"wrists"}, name="replay")
-            )
+            streams.append(Stream(labelled, config.replay_batch, self.seed, {"wrists"}, name="replay"))
         return streams
 
-    def begin(self, model: ThinkWorld) -> Parts:
+    def choose_parameters(self) -> dict[Part, ParameterGroup]:
         if self.config.grpo.kl or self.config.frozen_scorer:
-            shared = [model.processor, model.expert, model.future_head, *model.backbone.vision]
-            self._frozen = copy.deepcopy(model, {id(part): part for part in shared}).requires_grad_(False)
-        return [(language_parameters(model), self.config.learning_rate)]
+            self._frozen = self.model.frozen_copy()
+        return {"vlm": ParameterGroup(self.model.language_parameters(), self.config.learning_rate)}
 
-    def shares(self, model: ThinkWorld, features: Features, data: StepData) -> Iterator[Share]:
-        config, frozen = self.config, self._frozen
+    def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]:
+        model, config, frozen = self.model, self.config, self._frozen
         policy = CodPolicy(model, config.max_cod_tokens, frozen if config.frozen_scorer else None)
         reference = CodPolicy(frozen, config.max_cod_tokens) if frozen and config.grpo.kl else None
-        batches = [to_device(batch, model.device) for batch in data.batches["main"]]
-        seen = [Seen(batch, model.encode_images(batch.prompts)) for batch in batches]
-        futures = [frame for batch in batches for frame in batch.futures]
-        if config.shuffle_futures:
-            futures = _deranged(futures, batches[0].seeds[0])
-        waiting = iter(futures)
-        rollouts = [
-            roll_out(
-                policy, reference, s, features(list(islice(waiting, len(s.batch)))), features(s.batch.currents),
-                config.grpo,
+        on_device = [to_device(batch, model.device) for batch in batches.streams["main"]]
+        encoded = [EncodedBatch(batch, model.encode_images(batch.prompts)) for batch in on_device]
+        frames = [frame for batch in on_device for frame in batch.futures]
+        futures = iter(_deranged(frames, on_device[0].seeds[0]) if config.shuffle_futures else frames)
+        rollouts = []
+        for prompts in encoded:
+            observed = (
+                self.target(list(islice(futures, len(prompts.batch)))),
+                self.target(prompts.batch.currents),
             )
-            for s in seen
-        ]  # fmt: skip
+            rollouts.append(
+                roll_out(policy, reference, prompts, *observed, config.grpo, reward_fn=self._reward_fn)
+            )
+
         rewards = torch.cat([rollout.rewards for rollout in rollouts])
-        standardised = advantages(rewards, self._gather).split([len(batch) for batch in batches])
-        replays = data.batches.get("replay", [])
-        (tokens,) = self.total(sum(int(batch.turns.supervised.sum()) for batch in replays))
+        standardised = advantages(rewards, self._gather).split([len(batch) for batch in on_device])
+        replays = batches.streams.get("replay", [])
+        totals = Counts(*self.sum_over_ranks(sum(batch.counts.tokens for batch in replays), 0, 0))
         zero = rewards.new_zeros(())
-        for prompts, rollout, advantage in zip(seen, rollouts, standardised, strict=True):
-            loss, metrics = rollout_loss(policy, prompts, rollout, advantage, config.grpo)
+        for index, (prompts, rollout) in enumerate(zip(encoded, rollouts, strict=True)):
+            loss, metrics = rollout_loss(policy, prompts, rollout, standardised[index], config.grpo)
             weight = len(prompts.batch) / config.batch
             weighted = {
-                name: value * (1 if name.endswith("_gap") else weight) for name, value in metrics.items()
+                name: value if name.endswith("_gap") else weight * value for name, value in metrics.items()
             }
-            yield Share(rl_loss(weight * loss, zero, config.grpo), weighted)
+            dropped = 0 if index else batches.dropped
+            yield MicroBatchLoss(rl_loss(weight * loss, zero, config.grpo), {**weighted, "dropped": dropped})
 
         for batch in replays:
             batch = to_device(batch, model.device)
-            replay = -model.forward_suffix(model.prefill(batch.prompts), batch.turns).log_probs.sum() / tokens
-            yield Share(rl_loss(zero, replay, config.grpo), {"replay_loss": replay})
+            replay = model.compute_losses(batch, model(batch), totals)["token_loss"]
+            yield MicroBatchLoss(rl_loss(zero, replay, config.grpo), {"replay_loss": replay})
 
-    def end(self, model: ThinkWorld) -> None:
+    def end(self) -> None:
         self._frozen = None
+        super().end()
+
+    def review(self, metrics: list[dict[str, float]]) -> list[str]:
+        malformed, flat = (
+            fmean(step[name] for step in metrics) for name in ("malformed_share", "flat_share")
+        )
+        if malformed >= _USELESS_SHARE:
+            return [
+                f"rl had almost nothing to learn from: {malformed:.0%} of the sampled CoDs were malformed."
+                " Train vlm_sft for longer, or raise rl.max_cod_tokens."
+            ]
+        if flat >= _USELESS_SHARE:
+            return [
+                f"rl had almost nothing to learn from: {flat:.0%} of the groups were flat, with one reward for all"
+                " their candidates. Give it video that vlm_sft has not seen, or set rl.steps=0."
+            ]
+        return []
 
     def _gather(self, local: Tensor) -> Tensor:
         return local.new_tensor([row for rows in self.machine.gather(local.tolist()) for row in rows])
 
 
 def _deranged(frames: list[Frame], seed: int) -> list[Frame]:
-    """In a random order in which none keeps its place."""
+    """Returns the frames in a random order in which none keeps its index."""
     if len(frames) < 2:
         raise InputError("rl.shuffle_futures needs two samples on each rank: raise rl.batch.")
     cycle = np.random.default_rng(seed).permutation(len(frames))

@@ -1,25 +1,37 @@
 """VLM SFT, action SFT and post-training: one loss, whose terms follow from the targets that a batch holds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
 
-from future_imagination import LossConfig, future_loss
+from future_imagination import LossConfig
 from thinkworld_episodes import Embodiment, InputError, Mixture
-from thinkworld_policy import Batch, ThinkWorld, to_device
-from thinkworld_trainer.engine import Parts
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.loading import StepData, Stream
-from thinkworld_trainer.stages.base import Share, Split, Stage, StageConfig, language_parameters
+from thinkworld_episodes.plugins import Reference, resolve
+from thinkworld_policy import ThinkWorld, to_device
+from thinkworld_policy.checkpoint.manifest import Part
+from thinkworld_policy.processing.batch import Counts
+from thinkworld_trainer.batches import EVERY_STEP, StepBatches, Stream
+from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Settings, Split
+from thinkworld_trainer.stages.base import Stage, StageConfig
 
-Config = TypeVar("Config", bound=StageConfig)
+
+class LossTerm(Settings):
+    """A user's own loss."""
+
+    function: Reference
+    """`function(model, batch, output)` gives a scalar: the mean over the batch's samples."""
+    weight: float = 1.0
 
 
-class ImaginingConfig(StageConfig):
+class SupervisedConfig(StageConfig):
+    losses: dict[str, LossTerm] = Field(default={})
+    """Further terms. Each is logged as `NAME_loss`."""
+
+
+class ImaginingConfig(SupervisedConfig):
     head_learning_rate: PositiveFloat = 1e-4
     future_weight: NonNegativeFloat = 3.0
     future_loss: LossConfig = LossConfig()
@@ -34,13 +46,13 @@ class VlmSftConfig(ImaginingConfig):
     """By default the vision tower is trained only if the backbone began from scratch."""
 
 
-class ActionSftConfig(StageConfig):
+class ActionSftConfig(SupervisedConfig):
     steps: NonNegativeInt = 50_000
     learning_rate: PositiveFloat = 1e-4
     warmup: float = Field(0.01, ge=0, le=1)
     final_rate: float = Field(0.5, ge=0, le=1)
     current_view: float = Field(0.1, ge=0, le=1)
-    """The share of the steps, at the start, that see no history."""
+    """The fraction of the steps, at the start, that see no history."""
     max_fps: PositiveFloat | None = None
     """Sources at a higher rate sit this stage out."""
 
@@ -57,154 +69,144 @@ class PostTrainConfig(ImaginingConfig):
     """Trains adapters on the language model in place of the whole VLM. They are merged at the end."""
 
 
-class Supervised(Stage[Config]):
-    def shares(self, model: ThinkWorld, features: Features, data: StepData) -> Iterator[Share]:
-        batches = data.batches["main"]
-        # Each term is a mean over its own count in the whole step, however that is split.
-        counts = [_counts(batch) for batch in batches]
-        totals = self.total(*map(sum, zip(*counts, strict=True)))
-        for batch, count in zip(batches, counts, strict=True):
-            tokens, futures, entries = (part / whole for part, whole in zip(count, totals, strict=True))
-            batch = to_device(batch, model.device)
-            context = model.prefill(batch.prompts)
-            terms: dict[str, Tensor] = {}
-            loss = context.keys[0].new_zeros(()).float()
-            if tokens or futures:
-                response = model.forward_suffix(context, batch.turns)
-                if tokens:
-                    terms["token_loss"] = -response.log_probs.sum() / totals[0]
-                    loss = loss + terms["token_loss"]
-                if response.imagined is not None:
-                    assert isinstance(self.config, ImaginingConfig)
-                    observed = features(batch.futures)
-                    distance = future_loss(response.imagined, observed, config=self.config.future_loss)
-                    terms["future_loss"] = futures * distance
-                    loss = loss + self.config.future_weight * terms["future_loss"]
-            if entries:
-                noise, time = model.expert.draw(batch.seeds, batch.actions.shape[1])
-                terms["flow_loss"] = entries * model.expert.loss(
-                    context.keys, context.values, batch.actions, batch.action_mask, batch.prompts.mask,
-                    noise=noise, time=time,
-                )  # fmt: skip
-                loss = loss + terms["flow_loss"]
-            yield Share(loss, terms)
+Config = TypeVar("Config", bound=SupervisedConfig)
 
-    def _stream(self, mixture: Mixture, split: Split, targets: set[str], **options: Any) -> list[Stream]:
+
+class Supervised(Stage[Config]):
+    def check(self, model: ThinkWorld) -> list[str]:
+        if taken := self._own_losses.keys() & {"token", "future", "flow", "validation"}:
+            raise InputError(f"The name {min(taken)} is taken: give that term of {self.name}.losses another.")
+        return super().check(model)
+
+    def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]:
+        model, config = self.model, self.config
+        imagining = config if isinstance(config, ImaginingConfig) else VlmSftConfig()
+        weights = {"token_loss": 1.0, "future_loss": imagining.future_weight, "flow_loss": 1.0}
+        weights |= {f"{name}_loss": term.weight for name, term in config.losses.items()}
+        # Each term is a mean over its own count in the whole step, however that is split.
+        counts = [batch.counts for batch in batches.streams["main"]]
+        totals = Counts(*self.sum_over_ranks(*map(sum, zip(*counts, strict=True))))
+        for index, batch in enumerate(batches.streams["main"]):
+            batch = to_device(batch, model.device)
+            output = model(batch)
+            terms = model.compute_losses(batch, output, totals, self.target, imagining.future_loss)
+            for name, function in self._own_losses.items():
+                terms[f"{name}_loss"] = function(model, batch, output) * len(batch) / config.batch
+            loss = sum(
+                (weights[name] * term for name, term in terms.items()), torch.zeros((), device=model.device)
+            )
+            yield MicroBatchLoss(loss, {**terms, "dropped": 0 if index else batches.dropped})
+
+    @cached_property
+    def _own_losses(self) -> dict[str, Any]:
+        return {name: resolve(term.function) for name, term in self.config.losses.items()}
+
+    def _stream(
+        self, mixture: Mixture, split: Split, targets: set[str], seed: int, **options: Any
+    ) -> list[Stream]:
         augmentation = self.augmentation if split == "train" else None
-        options = {"steps": range(2**32), "seed": self.seed, **options}
-        stream = Stream(mixture, self.config.batch, targets=targets, augmentation=augmentation, **options)
+        stream = Stream(mixture, self.config.batch, seed, targets, augmentation=augmentation, **options)
         return [stream] if mixture else []
 
 
 class VlmSft(Supervised[VlmSftConfig]):
-    name = "vlm_sft"
+    """Teaches the VLM to write CoDs, answer questions and imagine the future."""
+
+    name, seed_offset = "vlm_sft", 0
 
     @property
     def teaches_cod(self) -> bool:
-        return self.config.cod and self.own.offers("wrists")
+        return self.config.cod and self.own_data.offers("wrists")
 
     def streams(self, split: Split) -> list[Stream]:
-        targets = {"future", "answer", *["wrists"] * self.config.cod}
-        return self._stream(self.own.mixture(targets, self.seed, split), split, targets)
+        targets = {"future", "answer", "wrists"} if self.config.cod else {"future", "answer"}
+        return self._stream(self.own_data.mixture(targets, self.seed, split), split, targets, self.seed)
 
-    def begin(self, model: ThinkWorld) -> Parts:
-        vision = (
-            not model.manifest.pretrained if self.config.train_vision is None else self.config.train_vision
-        )
-        vlm = list(model.backbone.parameters()) if vision else language_parameters(model)
-        head = list(model.future_head.parameters())
-        return [(vlm, self.config.learning_rate), (head, self.config.head_learning_rate)]
+    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+        model, config = self.model, self.config
+        train_vision = not model.manifest.pretrained if config.train_vision is None else config.train_vision
+        vlm = model.vlm_parameters() if train_vision else model.language_parameters()
+        return {
+            "vlm": ParameterGroup(vlm, config.learning_rate),
+            "future_head": ParameterGroup(list(model.future_head.parameters()), config.head_learning_rate),
+        }
 
-    def end(self, model: ThinkWorld) -> None:
-        thinks = model.manifest.thinks or self.teaches_cod
-        model.manifest = model.manifest.model_copy(update={"thinks": thinks})
+    def end(self) -> None:
+        super().end()
+        if self.teaches_cod:
+            self.model.manifest = self.model.manifest.model_copy(update={"thinks": True})
 
 
-class Acting(Supervised[Config]):
+class ExpertStage(Supervised[Config]):
+    """A stage that trains the action expert."""
+
     @property
     def robots(self) -> list[Embodiment]:
         sources = self.streams("train")[0].mixture.sources
         return [source.embodiment for source in sources if "actions" in source.targets]
 
-    def check(self, model: ThinkWorld) -> None:
-        limits = model.expert.config
+    def check(self, model: ThinkWorld) -> list[str]:
         for robot in self.robots:
-            if robot.steps > limits.max_steps or len(robot.action_names) > limits.action_width:
-                raise InputError(
-                    f"{robot.name} has chunks of {robot.steps} x {len(robot.action_names)}, but the expert takes"
-                    f" {limits.max_steps} x {limits.action_width}: raise model.expert.max_steps and"
-                    " model.expert.action_width, or shorten the embodiment's horizon."
-                )
+            model.check_fits(robot)
+        return super().check(model)
 
-    def end(self, model: ThinkWorld) -> None:
-        acts_for = tuple(sorted({robot.name for robot in self.robots} | set(model.manifest.acts_for)))
-        model.manifest = model.manifest.model_copy(update={"acts_for": acts_for})
+    def end(self) -> None:
+        super().end()
+        acts_for = {robot.name for robot in self.robots} | set(self.model.manifest.acts_for)
+        self.model.manifest = self.model.manifest.model_copy(update={"acts_for": tuple(sorted(acts_for))})
 
 
-class ActionSft(Acting[ActionSftConfig]):
-    name = "action_sft"
+class ActionSft(ExpertStage[ActionSftConfig]):
+    """Trains the expert under a frozen VLM: first on the current views alone, then with history."""
+
+    name, seed_offset = "action_sft", 1
 
     def streams(self, split: Split) -> list[Stream]:
         max_fps = min(filter(None, (self.config.max_fps, self.data.config.max_fps)), default=None)
 
         def phase(steps: range, seed: int, **changes: object) -> list[Stream]:
-            mixture = self.own.mixture(
+            mixture = self.own_data.mixture(
                 {"actions"}, seed, split, load_future=False, max_fps=max_fps, **changes
             )
-            return self._stream(mixture, split, {"actions"}, steps=steps, seed=seed)
+            return self._stream(mixture, split, {"actions"}, seed, steps=steps)
 
         switch = round(self.config.current_view * self.config.steps) if split == "train" else 0
-        return phase(range(switch), self.seed, history_frames=0) + phase(range(switch, 2**32), self.seed + 1)
+        return phase(EVERY_STEP[:switch], self.seed, history_frames=0) + phase(
+            EVERY_STEP[switch:], self.seed + 1
+        )
 
-    def begin(self, model: ThinkWorld) -> Parts:
-        return [(list(model.expert.parameters()), self.config.learning_rate)]
+    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+        return {"expert": ParameterGroup(list(self.model.expert.parameters()), self.config.learning_rate)}
 
 
-@dataclass
-class PostTrain(Acting[PostTrainConfig]):
-    name = "post_train"
-    _adapted: Any = None
+class PostTrain(ExpertStage[PostTrainConfig]):
+    """Trains the VLM and the expert together on actions. Sources without actions take the future loss."""
+
+    name, seed_offset = "post_train", 4
 
     @cached_property
     def has_video(self) -> bool:
-        """Whether some source that is drawn from has no actions, and so takes the future loss."""
         return any(
-            "actions" not in source.targets for source in self.own.mixture({"future"}, self.seed).sources
+            "actions" not in source.targets for source in self.own_data.mixture({"future"}, self.seed).sources
         )
 
     def streams(self, split: Split) -> list[Stream]:
-        if not self.own.offers("actions"):
+        if not self.own_data.offers("actions"):
             return []
-        targets = {"actions", *["future"] * self.has_video, *["wrists"] * self.config.cod}
-        mixture = self.own.mixture(targets, self.seed, split, load_future=self.has_video)
-        return self._stream(mixture, split, targets, imagine_actions=False)
+        wanted = {"actions": True, "future": self.has_video, "wrists": self.config.cod}
+        targets = {target for target in wanted if wanted[target]}
+        mixture = self.own_data.mixture(targets, self.seed, split, load_future=self.has_video)
+        return self._stream(mixture, split, targets, self.seed, imagine_actions=False)
 
-    def begin(self, model: ThinkWorld) -> Parts:
-        backbone = model.backbone
-        vlm = self._add_adapters(model) if self.config.lora_rank else list(backbone.parameters())
-        parts = [
-            (vlm, self.config.learning_rate),
-            (list(model.expert.parameters()), self.config.expert_learning_rate),
-        ]
+    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+        model, config = self.model, self.config
+        vlm = model.add_lora(config.lora_rank) if config.lora_rank else model.vlm_parameters()
+        groups: dict[Part, ParameterGroup] = {
+            "vlm": ParameterGroup(vlm, config.learning_rate),
+            "expert": ParameterGroup(list(model.expert.parameters()), config.expert_learning_rate),
+        }
         if self.has_video:
-            parts.append((list(model.future_head.parameters()), self.config.head_learning_rate))
-        return parts
-
-    def end(self, model: ThinkWorld) -> None:
-        if self._adapted is not None:
-            self._adapted.merge_and_unload()
-        super().end(model)
-
-    def _add_adapters(self, model: ThinkWorld) -> list[nn.Parameter]:
-        from peft import LoraConfig, get_peft_model  # Slow to import.
-
-        language, rank = model.backbone.language, self.config.lora_rank
-        assert rank is not None
-        self._adapted = get_peft_model(
-            language, LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
-        )
-        return [parameter for name, parameter in language.named_parameters() if "lora_" in name]
-
-
-def _counts(batch: Batch) -> tuple[int, int, int]:
-    return int(batch.turns.supervised.sum()), len(batch.futures), int(batch.action_mask.sum())
+            groups["future_head"] = ParameterGroup(
+                list(model.future_head.parameters()), config.head_learning_rate
+            )
+        return groups

@@ -1,0 +1,90 @@
+"""Makes each step's micro-batches. They depend on the seed and the step alone, so any step can be resumed."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from thinkworld_episodes import Mixture
+from thinkworld_policy import AugmentationConfig, Batch, Example, Processor, TooLongError, collate
+from thinkworld_trainer.engine import Machine, Split
+
+_ATTEMPTS = 50
+EVERY_STEP = range(2**32)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One kind of batch that a stage draws at each of `steps`."""
+
+    mixture: Mixture
+    batch: int
+    seed: int
+    targets: Collection[str]
+    steps: range = EVERY_STEP
+    augmentation: AugmentationConfig | None = None
+    imagine_actions: bool = True
+    """Whether samples that have actions take the future loss too."""
+    name: str = "main"
+
+
+@dataclass
+class StepBatches:
+    """One rank's part of a step: the micro-batches of each stream, by its name."""
+
+    streams: dict[str, list[Batch]] = field(default_factory=dict)
+    dropped: int = 0
+    """Samples that were too long, and that others replaced."""
+
+    def __len__(self) -> int:
+        return sum(map(len, self.streams.values()))
+
+
+@dataclass(frozen=True)
+class BatchMaker:
+    """The engine's `Batches`. It holds no weights, so it travels cheaply to loader processes."""
+
+    streams: Mapping[Split, Sequence[Stream]]
+    processor: Processor
+    action_width: int
+    machine: Machine
+
+    def __call__(self, split: Split, step: int) -> StepBatches:
+        made, machine, size = StepBatches(), self.machine, self.machine.config.micro_batch
+        for stream in self.streams[split]:
+            if step in stream.steps:
+                first = step * stream.batch + stream.batch * machine.rank // machine.world_size
+                stop = step * stream.batch + stream.batch * (machine.rank + 1) // machine.world_size
+                examples = [self.example(stream, index, made) for index in range(first, stop)]
+                # With like lengths together, attention pads little and the tower sees few sizes at a time.
+                examples.sort(key=lambda example: -len(example.prompt.ids))
+                made.streams[stream.name] = [
+                    collate(examples[i : i + size], self.action_width) for i in range(0, len(examples), size)
+                ]
+        return made
+
+    def example(self, stream: Stream, index: int, made: StepBatches) -> Example:
+        """Prepares the stream's `index`-th sample. One that is too long is replaced, and counted in `made`."""
+        for attempt in range(_ATTEMPTS):
+            # Replacements come from far beyond any step of the run.
+            position = index + (index * _ATTEMPTS + attempt) * 7919 + 2**40 if attempt else index
+            sample, targets = stream.mixture[position], set(stream.targets)
+            if sample.actions is not None and not stream.imagine_actions:
+                targets.discard("future")
+            try:
+                return self.processor.example(
+                    sample, stream.seed << 64 | position, targets, stream.augmentation
+                )
+            except TooLongError as error:
+                made.dropped += 1
+                cause = error
+        raise TooLongError(f"{_ATTEMPTS} samples in a row were too long. {cause}")
+
+    def too_long(self, stream: Stream) -> list[str]:
+        """Names the stream's sources of which no sample fits the model, judged by `_ATTEMPTS` of each."""
+        names = []
+        for source in stream.mixture.sources:
+            alone = Mixture([source], stream.mixture.config, seed=stream.seed, needs=source.targets)
+            try:
+                self.example(Stream(alone, 1, stream.seed, stream.targets), 0, StepBatches())
+            except TooLongError:
+                names.append(source.name)
+        return names

@@ -1,0 +1,112 @@
+"""What a recipe trains on given data: the stages that can run, and the model that they start from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from thinkworld_episodes import InputError, Source, training_statistics
+from thinkworld_episodes.sampling.statistics import glitches
+from thinkworld_evaluation import with_metaworld
+from thinkworld_policy import Manifest, ThinkWorld, build_model, load_model
+from thinkworld_policy.checkpoint.adoption import adopt
+from thinkworld_policy.checkpoint.folders import locate_whole
+from thinkworld_policy.checkpoint.storage import load_manifest
+from thinkworld_trainer.data import Data
+from thinkworld_trainer.engine import Machine
+from thinkworld_trainer.recipe import Recipe
+from thinkworld_trainer.stages import STAGES, Rl, Stage, VlmSft
+
+
+def initial_manifest(recipe: Recipe, weights: bool = True) -> Manifest | None:
+    return load_manifest(locate_whole(recipe.init, weights=weights)) if recipe.init else None
+
+
+class Plan:
+    """Fits the sources to the recipe's model, and chooses the stages.
+
+    On the meta device it is a dry run's, which fetches no weights and may have no sources. `replaces_contract` is
+    for runs of format version 1, which gave an `init` checkpoint the new data's embodiments and scales.
+    """
+
+    def __init__(
+        self, recipe: Recipe, sources: Sequence[Source], machine: Machine, replaces_contract: bool = False
+    ) -> None:
+        self.recipe, self._weights = recipe, machine.device.type != "meta"
+        self.init = initial_manifest(recipe, self._weights)
+        history_frames = (self.init or recipe.model).prompt.history_frames
+        mixture = recipe.data.mixture.model_copy(update={"history_frames": history_frames})
+        self.embodiments = {source.embodiment.name: source.embodiment for source in sources}
+        if self.init and not replaces_contract:
+            self.init, sources, mixture = adopt(self.init, sources, mixture)
+            self.embodiments, self.statistics = dict(self.init.embodiments), self.init.statistics
+        else:
+            self.init = self.init and self.init.model_copy(update={"acts_for": ()})
+            self.statistics = training_statistics(sources, mixture)
+        self.data = Data(sources, mixture)
+        self.data.only(recipe.report.sources)  # A misspelt name is refused now, not after training.
+        self.notes = glitches(sources, mixture)
+        self.stages = self._choose_stages(machine)
+
+    def load_model(self, checkpoint: str | Path) -> ThinkWorld:
+        return load_model(checkpoint, backbone=self.recipe.model.backbone_class, weights=self._weights)
+
+    def initial_model(self) -> ThinkWorld:
+        recipe, data = self.recipe, self.data
+        if self.init:
+            model = self.load_model(str(recipe.init))
+            model.fit_chunks(source.embodiment for source in data.sources if "actions" in source.targets)
+        else:
+            tokenizer = data.only(recipe.vlm_sft.sources).motion_tokenizer(recipe.tokenizer, recipe.seed)
+            torch.manual_seed(recipe.seed)
+            model = build_model(
+                recipe.model,
+                tokenizer,
+                self.embodiments,
+                self.statistics,
+                data.instructions(),
+                weights=self._weights,
+            )
+        contract = {
+            "embodiments": self.embodiments,
+            "statistics": self.statistics,
+            "max_side": data.config.max_side,
+        }
+        manifest = (
+            (self.init or model.manifest).model_copy(update=contract).with_split(data.sources, data.config)
+        )
+        if any(source.embodiment.name == "metaworld" for source in data.sources):
+            acted = replace(data, sources=[source for source in data.sources if "actions" in source.targets])
+            world, tasks = (
+                (recipe.simulation.world, recipe.simulation.tasks) if recipe.simulation else (None, None)
+            )
+            manifest = with_metaworld(manifest, world, tasks, acted.instructions())
+        model.manifest = manifest
+        return model
+
+    def _choose_stages(self, machine: Machine) -> list[Stage]:
+        recipe, stages, thinks = self.recipe, [], bool(self.init and self.init.thinks)
+        for kind in STAGES:
+            config = getattr(recipe, kind.name)
+            if not config.steps:
+                continue
+            stage = kind(config, self.data, recipe.augmentation, machine, recipe.seed + kind.seed_offset)
+            if not self.data.sources:
+                stages.append(stage)
+            elif not stage.streams("train"):
+                self.notes.append(f"Skipping {stage.name}: no source has the targets that it learns from.")
+            elif isinstance(stage, Rl) and not thinks:
+                self.notes.append(
+                    "Skipping rl: without wrist poses in VLM SFT the model writes no CoD to reinforce."
+                )
+            elif config.batch < machine.world_size:
+                raise InputError(
+                    f"{stage.name}.batch is {config.batch}, too few for {machine.world_size} ranks: change either."
+                )
+            else:
+                thinks |= isinstance(stage, VlmSft) and stage.teaches_cod
+                stages.append(stage)
+        if not stages:
+            raise InputError("There is nothing to train: give a stage some steps, and data that it can use.")
+        return stages

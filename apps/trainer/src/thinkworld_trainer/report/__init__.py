@@ -1,1 +1,0 @@
-"""A run's `report.html`: one file that needs no network."""

@@ -1,0 +1,162 @@
+"""One run: its data, its model, its stages and its evaluation. Finished parts are skipped, so it resumes."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from future_imagination import CachedTarget
+from thinkworld_episodes import open_sources
+from thinkworld_evaluation import RunFolder, conclude_run, console, progress_bar
+from thinkworld_policy import save_model
+from thinkworld_policy.checkpoint.folders import require_hub
+from thinkworld_policy.model.vla import has_bf16
+from thinkworld_simulation import record_sources
+from thinkworld_trainer import engine, resuming
+from thinkworld_trainer.plan import Plan, initial_manifest
+from thinkworld_trainer.recipe import Recipe
+from thinkworld_trainer.stages import Stage
+
+
+@dataclass
+class Run:
+    """Made by `open_run`."""
+
+    plan: Plan
+    folder: RunFolder
+    machine: engine.Machine
+
+    @cached_property
+    def checkpoints(self) -> dict[str, Path]:
+        """Where each stage leaves its model."""
+        *earlier, last = self.plan.stages
+        return {stage.name: self.folder.after(stage.name) for stage in earlier} | {
+            last.name: self.folder.checkpoint
+        }
+
+    @cached_property
+    def target(self) -> CachedTarget:
+        dtype = torch.bfloat16 if self.machine.bf16 else torch.float32
+        config = (self.plan.init or self.plan.recipe.model).target
+        return CachedTarget(config, self.machine.device, dtype, self.machine.config.feature_cache_mb)
+
+    @property
+    def notes(self) -> list[str]:
+        return self.folder.read("notes")["lines"] if self.folder.file("notes").exists() else []
+
+    def note(self, lines: list[str]) -> None:
+        """Prints what the user should know, and keeps it for the results and the report."""
+        if lines and self.machine.is_main:
+            console.print(*lines, sep="\n")
+            self.folder.write("notes", {"lines": list(dict.fromkeys(self.notes + lines))})
+
+    def complete(self) -> dict[str, Any] | None:
+        """Does whatever is left of the run. Returns its results, on the main rank."""
+        data, machine = self.plan.data, self.machine
+        for source in data.sources:
+            console.print(source.summary(), *source.problems, sep="\n  ")
+        self.note(self.plan.notes)
+        finished = [
+            count for count, folder in enumerate(self.checkpoints.values(), start=1) if folder.exists()
+        ]
+        if max(finished, default=0) < len(self.plan.stages):
+            self._train_stages(max(finished, default=0))
+        if not machine.is_main:
+            return None
+        shutil.rmtree(self.folder.snapshots, ignore_errors=True)
+        return conclude_run(
+            self.folder,
+            data.sources,
+            data.config,
+            device=machine.device,
+            bf16=None if machine.config.precision == "auto" and machine.bf16 else machine.bf16,
+            micro_batch=machine.config.micro_batch,
+            target=self.target,
+            notes=self.notes,
+            backbone=self.plan.recipe.model.backbone_class,
+        )
+
+    def _train_stages(self, finished: int) -> None:
+        recipe, machine, stages = self.plan.recipe, self.machine, self.plan.stages[finished:]
+        with machine.together():
+            logger = engine.Logger(self.folder.path, machine, progress_bar, self.folder.read("recipe"))
+            self._load_target(stages)
+            if finished:
+                previous = self.plan.stages[finished - 1].name
+                model = self.plan.load_model(self.checkpoints[previous])
+                # A crash may have come between saving that stage and clearing up after it.
+                shutil.rmtree(self.folder.snapshots / previous, ignore_errors=True)
+            else:
+                model = self.plan.initial_model()
+            self.note([line for stage in stages for line in stage.check(model)])
+
+        with engine.stop_requests() as stop:
+            for stage in stages:
+                snapshots = self.folder.snapshots / stage.name
+                stage.begin(model, self.target)
+                engine.fit(stage, stage.config, recipe.optimizer, machine, snapshots, logger, stop)
+                stage.end()
+                with machine.together():
+                    if machine.is_main:
+                        self.note(
+                            stage.review([x for x in self.folder.read_metrics() if x["stage"] == stage.name])
+                        )
+                        save_model(model, self.checkpoints[stage.name])
+                        shutil.rmtree(snapshots, ignore_errors=True)
+                if any(machine.gather(stop.is_set())):
+                    raise engine.Stopped(
+                        f"Stopped and saved after {stage.name}. Run the same command to go on."
+                    )
+
+    def _load_target(self, stages: list[Stage]) -> None:
+        """Refuses a gated or missing DINO now, and not after the stages before the one that needs it."""
+        if any({"future", "grpo"} & set(stage.loss_names) for stage in stages):
+            if not self.target.config.random_init:
+                require_hub(self.target.config.model)
+            _ = self.target.encoder
+
+
+@contextmanager
+def open_run(recipe: Recipe, folder: RunFolder, donors: Mapping[RunFolder, Recipe] = {}) -> Iterator[Run]:
+    """Claims the folder, records and opens the data, and refuses any change to a run that has begun.
+
+    Recordings that `donors` have are copied if recording them again would give the same.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(engine.explained_shortages(folder.path, recipe.machine))
+        machine = stack.enter_context(engine.open_machine(recipe.machine))
+        console.quiet |= not machine.is_main
+        engine.uses_zero(recipe.optimizer, machine)  # Refuses at once if DeepSpeed is missing.
+        # The main rank goes first, and the others find its recordings, indexes and statistics ready.
+        with machine.together():
+            if machine.is_main:
+                initial_manifest(recipe)  # A wrong `init` is refused before anything is written.
+                stack.enter_context(folder.claim())
+                run = _prepare(recipe, folder, machine, donors)
+        yield run if machine.is_main else _prepare(recipe, folder, machine, donors)
+
+
+def _prepare(
+    recipe: Recipe, folder: RunFolder, machine: engine.Machine, donors: Mapping[RunFolder, Recipe]
+) -> Run:
+    record = resuming.Record(folder, writable=machine.is_main and not resuming.has_trained(folder))
+    recipe = resuming.recipe_to_run(recipe, folder)
+    record.pin_recipe(recipe)
+    precision = machine.config.precision
+    bf16 = has_bf16(machine.device) if precision == "auto" else precision == "bf16"
+    machine = replace(machine, bf16=record.pin_precision(precision, bf16))
+
+    configs = recipe.data.sources
+    if not configs and recipe.simulation:
+        earlier = [(its.simulation, donor.path, its.seed) for donor, its in donors.items() if its.simulation]
+        configs = record_sources(
+            recipe.simulation, folder.path, recipe.seed, progress=progress_bar, copy_from=earlier
+        )
+    plan = Plan(recipe, open_sources(configs), machine, replaces_contract=record.is_version_1)
+    plan.statistics = record.pin_data(plan.data, plan.statistics)
+    return Run(plan, folder, machine)
