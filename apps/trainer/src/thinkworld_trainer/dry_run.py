@@ -10,7 +10,7 @@ from future_imagination import CachedTarget
 from thinkworld_episodes import open_sources
 from thinkworld_policy import Example
 from thinkworld_policy.model import memory
-from thinkworld_trainer.batches import StepBatches
+from thinkworld_policy.processing.loading import StepBatches
 from thinkworld_trainer.engine import Machine
 from thinkworld_trainer.engine.muon import hidden_matrices
 from thinkworld_trainer.plan import Plan

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 
 from thinkworld_episodes import InputError, Source, training_statistics
+from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_episodes.sampling.statistics import glitches
 from thinkworld_evaluation import with_metaworld
 from thinkworld_policy import Manifest, ThinkWorld, build_model, load_model
 from thinkworld_policy.checkpoint.adoption import adopt
 from thinkworld_policy.checkpoint.folders import locate_whole
 from thinkworld_policy.checkpoint.storage import load_manifest
-from thinkworld_trainer.data import Data
+from thinkworld_policy.processing.motion import motion_tokenizer_for
 from thinkworld_trainer.engine import Machine
 from thinkworld_trainer.recipe import Recipe
 from thinkworld_trainer.stages import STAGES, Rl, Stage, VlmSft
@@ -44,7 +45,7 @@ class Plan:
         else:
             self.init = self.init and self.init.model_copy(update={"acts_for": ()})
             self.statistics = training_statistics(sources, mixture)
-        self.data = Data(sources, mixture)
+        self.data = Corpus(sources, mixture)
         self.data.only(recipe.report.sources)  # A misspelt name is refused now, not after training.
         self.notes = glitches(sources, mixture)
         self.stages = self._choose_stages(machine)
@@ -58,7 +59,7 @@ class Plan:
             model = self.load_model(str(recipe.init))
             model.fit_chunks(source.embodiment for source in data.sources if "actions" in source.targets)
         else:
-            tokenizer = data.only(recipe.vlm_sft.sources).motion_tokenizer(recipe.tokenizer, recipe.seed)
+            tokenizer = motion_tokenizer_for(data.only(recipe.vlm_sft.sources), recipe.tokenizer, recipe.seed)
             torch.manual_seed(recipe.seed)
             model = build_model(
                 recipe.model,

@@ -7,10 +7,11 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, PrivateAttr, ValidationError, model_validator
 
 from thinkworld_episodes import InputError
+from thinkworld_episodes.sampling.corpus import CorpusConfig
 from thinkworld_evaluation import ReportConfig
 from thinkworld_policy import AugmentationConfig, ModelConfig
+from thinkworld_policy.processing.motion import TokenizerConfig
 from thinkworld_simulation.sources import Name, SimulationConfig
-from thinkworld_trainer.data import DataConfig, TokenizerConfig
 from thinkworld_trainer.engine import MachineConfig, OptimizerConfig, Settings
 from thinkworld_trainer.stages.rl import RlConfig
 from thinkworld_trainer.stages.supervised import ActionSftConfig, PostTrainConfig, VlmSftConfig
@@ -40,7 +41,7 @@ class Recipe(Settings):
     seed: int = Field(42, ge=0, lt=2**32)
     init: str | None = None
     """A checkpoint to start from, which then takes the place of `model` and `tokenizer`."""
-    data: DataConfig = DataConfig()
+    data: CorpusConfig = CorpusConfig()
     simulation: SimulationConfig | None = None
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()

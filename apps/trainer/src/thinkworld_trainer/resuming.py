@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from thinkworld_episodes import InputError, Statistics
+from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_episodes.sampling.statistics import percentile_statistics
 from thinkworld_evaluation import RunFolder, console
 from thinkworld_policy.checkpoint.folders import locate
-from thinkworld_trainer.data import Data
 from thinkworld_trainer.recipe import Recipe, flatten, merge, nest, validate_recipe
 
 
@@ -81,7 +81,7 @@ class Record:
         refuse_changes(self.folder, "machine", before, before | {"precision": precision})
         return before["bf16"]
 
-    def pin_data(self, data: Data, statistics: Mapping[str, Statistics]) -> dict[str, Statistics]:
+    def pin_data(self, data: Corpus, statistics: Mapping[str, Statistics]) -> dict[str, Statistics]:
         """Returns the statistics that the run began with."""
         sources = [
             {

@@ -8,23 +8,3 @@ from thinkworld_trainer.engine.machine import Machine, open_machine
 from thinkworld_trainer.engine.objective import MicroBatchLoss, Objective, ParameterGroup, Split
 from thinkworld_trainer.engine.processes import run_in_processes
 from thinkworld_trainer.engine.zero import uses_zero
-
-__all__ = [
-    "Logger",
-    "LoopConfig",
-    "Machine",
-    "MachineConfig",
-    "MicroBatchLoss",
-    "Objective",
-    "OptimizerConfig",
-    "ParameterGroup",
-    "Settings",
-    "Split",
-    "Stopped",
-    "explained_shortages",
-    "fit",
-    "open_machine",
-    "run_in_processes",
-    "stop_requests",
-    "uses_zero",
-]

@@ -6,5 +6,3 @@ from thinkworld_trainer.stages.supervised import ActionSft, PostTrain, VlmSft
 
 STAGES: tuple[type[Stage], ...] = (VlmSft, ActionSft, Rl, PostTrain)
 """In the order in which they run."""
-
-__all__ = ["STAGES", "ActionSft", "PostTrain", "Rl", "Stage", "VlmSft"]

@@ -9,10 +9,10 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from future_imagination import CachedTarget
+from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_policy import AugmentationConfig, ThinkWorld
 from thinkworld_policy.checkpoint.manifest import Part, StageRecord
-from thinkworld_trainer.batches import BatchMaker, StepBatches, Stream
-from thinkworld_trainer.data import Data
+from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 
 _LOSS_OF_TARGET = {"wrists": "token", "answer": "token", "future": "future", "actions": "flow"}
@@ -38,7 +38,7 @@ class Stage(ABC, Generic[Config]):
     """Added to the recipe's seed. The paper's seeds are 42, then 43 and 44, then 45."""
 
     config: Config
-    data: Data
+    data: Corpus
     augmentation: AugmentationConfig
     machine: Machine
     seed: int
@@ -58,7 +58,7 @@ class Stage(ABC, Generic[Config]):
     def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]: ...
 
     @property
-    def own_data(self) -> Data:
+    def own_data(self) -> Corpus:
         return self.data.only(self.config.sources)
 
     @property
@@ -122,4 +122,7 @@ class Stage(ABC, Generic[Config]):
             "train": self.streams("train"),
             "validation": self.streams("validation"),
         }
-        return BatchMaker(streams, model.processor, model.expert.config.action_width, self.machine)
+        width, machine = model.expert.config.action_width, self.machine
+        return BatchMaker(
+            streams, model.processor, width, machine.config.micro_batch, machine.rank, machine.world_size
+        )

@@ -17,7 +17,7 @@ from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
 from thinkworld_policy.checkpoint.manifest import Part
 from thinkworld_policy.processing.batch import Counts, Frame
-from thinkworld_trainer.batches import StepBatches, Stream
+from thinkworld_policy.processing.loading import StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Split
 from thinkworld_trainer.stages.base import Stage, StageConfig
 

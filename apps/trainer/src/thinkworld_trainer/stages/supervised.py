@@ -13,7 +13,7 @@ from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import ThinkWorld, to_device
 from thinkworld_policy.checkpoint.manifest import Part
 from thinkworld_policy.processing.batch import Counts
-from thinkworld_trainer.batches import EVERY_STEP, StepBatches, Stream
+from thinkworld_policy.processing.loading import EVERY_STEP, StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Settings, Split
 from thinkworld_trainer.stages.base import Stage, StageConfig
 

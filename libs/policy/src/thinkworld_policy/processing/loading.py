@@ -4,8 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from thinkworld_episodes import Mixture
-from thinkworld_policy import AugmentationConfig, Batch, Example, Processor, TooLongError, collate
-from thinkworld_trainer.engine import Machine, Split
+from thinkworld_episodes.sampling.windows import Split
+from thinkworld_policy.processing.augmentation import AugmentationConfig
+from thinkworld_policy.processing.batch import Batch, Example, collate
+from thinkworld_policy.processing.processor import Processor, TooLongError
 
 _ATTEMPTS = 50
 EVERY_STEP = range(2**32)
@@ -13,7 +15,7 @@ EVERY_STEP = range(2**32)
 
 @dataclass(frozen=True)
 class Stream:
-    """One kind of batch that a stage draws at each of `steps`."""
+    """One kind of batch that training draws at each of `steps`."""
 
     mixture: Mixture
     batch: int
@@ -40,19 +42,21 @@ class StepBatches:
 
 @dataclass(frozen=True)
 class BatchMaker:
-    """The engine's `Batches`. It holds no weights, so it travels cheaply to loader processes."""
+    """Gives one rank's micro-batches for any step. It holds no weights, so it travels cheaply to loader processes."""
 
     streams: Mapping[Split, Sequence[Stream]]
     processor: Processor
     action_width: int
-    machine: Machine
+    micro_batch: int
+    rank: int = 0
+    world_size: int = 1
 
     def __call__(self, split: Split, step: int) -> StepBatches:
-        made, machine, size = StepBatches(), self.machine, self.machine.config.micro_batch
+        made, size = StepBatches(), self.micro_batch
         for stream in self.streams[split]:
             if step in stream.steps:
-                first = step * stream.batch + stream.batch * machine.rank // machine.world_size
-                stop = step * stream.batch + stream.batch * (machine.rank + 1) // machine.world_size
+                first = step * stream.batch + stream.batch * self.rank // self.world_size
+                stop = step * stream.batch + stream.batch * (self.rank + 1) // self.world_size
                 examples = [self.example(stream, index, made) for index in range(first, stop)]
                 # With like lengths together, attention pads little and the tower sees few sizes at a time.
                 examples.sort(key=lambda example: -len(example.prompt.ids))
