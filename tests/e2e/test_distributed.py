@@ -14,9 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from thinkworld_trainer import loop
-from thinkworld_trainer.faults import Stopped
-from thinkworld_trainer.machine import MachineConfig, open_machine
+from thinkworld_trainer.engine import MachineConfig, Stopped, loop, open_machine
 
 pytestmark = [
     pytest.mark.distributed,
@@ -64,25 +62,29 @@ def ranks(bench, machine):
     notes = {"kinds": [], "engines": {}, "dtypes": set()}
     take_step = loop.take_step
 
-    def watched(stage, model, features, data, engine, rate):
-        batches = data.batches["main"]
+    def watched(stage, data, optimizer):
+        batches = data.streams["main"]
         text, video = (all(map(test, batches)) for test in (is_question, is_video))
         notes["kinds"].append([stage.name, "questions" if text else "video" if video else "other"])
-        metrics = take_step(stage, model, features, data, engine, rate)
-        held = sum(moment.numel() for name, moment in engine.state().items() if not name.endswith("_sq"))
-        notes["engines"][run] = held / sum(weight.numel() for weight in engine.parameters)
+        metrics = take_step(stage, data, optimizer)
+        states = [state for inner in optimizer._optimizers for state in inner.state.values()]
+        held = sum(state.get("exp_avg", state.get("momentum")).numel() for state in states)
+        notes["engines"][run] = held / sum(weight.numel() for weight in optimizer.parameters)
         return metrics
 
-    def in_bf16(stage, model, features, data, engine, rate):
+    def in_bf16(stage, data, optimizer):
+        model = stage.model
         parts = {"vlm": model.backbone.language.layers[0].mlp.up_proj, "expert": model.expert.output}
         hooks = [
             part.register_forward_hook(lambda _, __, y, name=name: notes["dtypes"].add(f"{name} {y.dtype}"))
             for name, part in parts.items()
         ]
-        metrics = take_step(stage, model, features, data, engine, rate)
+        metrics = take_step(stage, data, optimizer)
         for hook in hooks:
             hook.remove()
-        notes["dtypes"] |= {f"stored {t.dtype}" for t in [*model.parameters(), *engine.state().values()]}
+        notes["dtypes"] |= {
+            f"stored {t.dtype}" for t in [*model.parameters(), *dict(optimizer.moments()).values()]
+        }
         return metrics
 
     for run in RUNS:

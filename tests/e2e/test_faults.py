@@ -16,9 +16,10 @@ from unittest import mock
 import pytest
 import torch
 
-from thinkworld_trainer import cli, loop, machine, train
-from thinkworld_trainer.faults import Stopped
-from thinkworld_trainer.run_folder import RunFolder
+from thinkworld_evaluation import RunFolder
+from thinkworld_trainer import cli, engine, train
+from thinkworld_trainer import run as running
+from thinkworld_trainer.engine import Stopped, loop
 
 resource = pytest.importorskip("resource", reason="these faults are staged with fork and resource limits")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -58,7 +59,7 @@ def command(bench, out):
         sys.stderr = sys.stdout = os.fdopen(pipe, "w", buffering=1)
         sys.argv = ["thinkworld", "train", str(bench.folder / f"{RUNS[run][0]}.toml"), "--out", str(out)]
         sys.argv += [f"--set={setting}" for setting in (*RUNS[run][1:], *settings)]
-        train.conclude = lambda *_: None
+        running.conclude_run = lambda *_, **__: None
         prelude()
         cli.main()
 
@@ -84,11 +85,11 @@ def at_step(count, action):
     """A patch that calls `action` with the model, ahead of the process's `count`-th step."""
     take_step, taken = loop.take_step, []
 
-    def step(stage, model, *rest):
+    def step(stage, *rest):
         taken.append(1)
         if len(taken) == count:
-            action(model)
-        return take_step(stage, model, *rest)
+            action(stage.model)
+        return take_step(stage, *rest)
 
     return mock.patch.object(loop, "take_step", step)
 
@@ -151,9 +152,9 @@ def test_a_signal_to_the_whole_group_saves_first(bench, unbroken, command, out, 
 
 
 def test_a_signal_while_a_stage_is_saved_lets_it_finish(bench, unbroken, command, out):
-    save = train.save_model
+    save = running.save_model
     patch = mock.patch.object(
-        train, "save_model", lambda *given: (os.killpg(0, signal.SIGTERM), save(*given))
+        running, "save_model", lambda *given: (os.killpg(0, signal.SIGTERM), save(*given))
     )
     assert command("short", prelude=patch.start)[0] == 130
     bench.assert_same_run(out, unbroken("short"))
@@ -257,9 +258,9 @@ def test_whatever_would_change_the_result_is_refused_and_the_run_is_kept(bench, 
 
 
 def test_auto_precision_stays_what_it_was_on_other_hardware(bench, out, monkeypatch):
-    monkeypatch.setattr(machine, "has_bf16", lambda device: False)
+    monkeypatch.setattr(running, "has_bf16", lambda device: False)
     stop_after(bench, out, 1, "machine.precision=auto")
-    monkeypatch.setattr(machine, "has_bf16", lambda device: True)
+    monkeypatch.setattr(running, "has_bf16", lambda device: True)
     with mock.patch.object(loop, "take_step", wraps=loop.take_step) as step:
         bench.train("onward", out, *RUNS["short"][1:], "machine.precision=auto")
     assert [call.args[0].machine.bf16 for call in step.call_args_list] == [False] * 3
@@ -306,7 +307,7 @@ def test_a_missing_model_is_refused_before_any_step(bench, out, tmp_path, settin
         (missing / "config.json").write_text('{"model_type": "dinov2"}')
         change = {"target": model.target.model_copy(update={"model": str(missing), "random_init": None})}
     with pytest.raises((OSError, ValueError), match="missing") as raised:
-        train.train(recipe.model_copy(update={"model": model.model_copy(update=change)}), out)
+        train(recipe.model_copy(update={"model": model.model_copy(update=change)}), out)
     assert "\n" not in str(raised.value) and not (out / "metrics.jsonl").exists()
 
 
@@ -328,4 +329,4 @@ def test_several_ranks_without_deepspeed_get_one_line(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", None)
     recipe = bench.recipe("onward")
     with pytest.raises(ValueError, match=r"needs DeepSpeed.*--extra distributed"):
-        train.uses_zero(recipe.optimizer, machine.Machine(recipe.machine, torch.device("cpu"), 0, 2))
+        engine.uses_zero(recipe.optimizer, engine.Machine(recipe.machine, torch.device("cpu"), 0, 2))

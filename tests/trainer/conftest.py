@@ -5,13 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from future_imagination import CachedTarget
 from thinkworld_episodes import open_sources
-from thinkworld_trainer.data import Data
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.loading import Steps
-from thinkworld_trainer.loop import begin
-from thinkworld_trainer.machine import Machine
-from thinkworld_trainer.train import initial_model, plan
+from thinkworld_trainer.engine import Machine
+from thinkworld_trainer.engine.loop import make_optimizer, take_step
+from thinkworld_trainer.plan import Plan
 
 
 @pytest.fixture(scope="package")
@@ -28,19 +26,20 @@ def prepare(bench):
 
     def make(name, *overrides):
         recipe = bench.recipe("onward", *overrides)
-        machine = Machine(recipe.machine, torch.device("cpu"))
-        data = Data(
-            open_sources(recipe.data.sources), recipe.data.mixture.model_copy(update={"history_frames": 2})
-        )
-        model = initial_model(recipe, data)
-        (stage,) = [stage for stage in plan(recipe, data, machine) if stage.name == name]
+        machine = Machine(recipe.machine, torch.device("cpu"), bf16=recipe.machine.precision == "bf16")
+        plan = Plan(recipe, open_sources(recipe.data.sources), machine)
+        model = plan.initial_model()
+        (stage,) = [stage for stage in plan.stages if stage.name == name]
+        stage.begin(model, CachedTarget(model.manifest.target))
+        optimizer = make_optimizer(stage, recipe.optimizer, machine)
         return SimpleNamespace(
             recipe=recipe,
             model=model,
             stage=stage,
-            engine=begin(stage, model, recipe.optimizer),
-            features=Features(model.manifest.target, machine),
-            steps=Steps(stage.streams("train"), model.processor, model.expert.config.action_width, machine),
+            optimizer=optimizer,
+            streams=stage.streams("train"),
+            batches=lambda step: stage.batches("train", step),
+            step=lambda: take_step(stage, stage.batches("train", 0), optimizer).read(),
         )
 
     return make

@@ -15,12 +15,13 @@ import pytest
 from thinkworld_policy.serving.cli import main as serve
 from thinkworld_trainer.cli import main
 
-RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
+RELEASED = Path(__file__).parents[1] / "released" / "99bbcf8"
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = shutil.copytree(RELEASED, tmp_path_factory.mktemp("bad") / "input")
+    (folder / "finished").rename(folder / "run")
     os.truncate(shutil.copytree(folder / "run/checkpoint", folder / "cut") / "expert/model.safetensors", 900)
     info = json.loads((folder / "dataset/meta/info.json").read_text()) | {
         "total_episodes": 0,
@@ -85,7 +86,7 @@ def test_what_is_not_a_whole_checkpoint(refusal, command, checkpoint, message):
         ("inspect dataset --sheet act", "Cannot use act (Is a directory)"),
         ("train recipe.toml --data absent", "absent does not exist"),
         ("train recipe.toml --set sed=1", "did you mean seed"),
-        ("train recipe.toml --out model.pt", "use an --out that you can write to"),
+        ("train recipe.toml --data dataset --out model.pt", "use an --out that you can write to"),
         ("eval run", "Missing option '--env'"),
         ("eval run --env metaworld --out model.pt", "Cannot use model.pt"),
         ("serve run --prt 1", "`thinkworld-serve --help`"),

@@ -4,12 +4,10 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from thinkworld_policy.processing.loading import StepBatches
 from thinkworld_trainer import dry_run as planning
+from thinkworld_trainer import load_recipe
 from thinkworld_trainer.cli import app
-from thinkworld_trainer.loading import StepData
-from thinkworld_trainer.loop import take_step
-from thinkworld_trainer.memory import Footprint
-from thinkworld_trainer.recipe import load_recipe
 
 
 def described(recipe):
@@ -37,12 +35,12 @@ def test_the_command_needs_no_weights_and_writes_nothing(bench, tmp_path, monkey
 
 def test_sizes_and_tokens_are_those_of_the_real_run(bench, prepare, tmp_path, monkeypatch):
     shutil.copytree(bench.trained, tmp_path / "c", ignore=shutil.ignore_patterns("*.safetensors"))
-    monkeypatch.setattr(planning, "_millions", str)
+    monkeypatch.setattr(planning.memory, "_millions", str)
     stages = described(bench.recipe("onward", f"init={tmp_path / 'c'}", "post_train.lora_rank=2"))
     for name in ("vlm_sft", "action_sft", "rl", "post_train"):
         run = prepare(name, "post_train.lora_rank=2")
-        assert f"trains      {sum(weight.numel() for weight in run.engine.parameters)}:" in stages[name]
-    batch = run.steps[0].batches["main"][0]
+        assert f"trains      {sum(weight.numel() for weight in run.optimizer.parameters)}:" in stages[name]
+    batch = run.batches(0).streams["main"][0]
     mean, most = map(int, re.search(r"tokens +(\d+) on average and (\d+) at most", stages[name]).groups())
     lengths = batch.prompts.mask.sum(1) + batch.turns.mask.sum((1, 2))
     assert lengths.max() <= most and mean == pytest.approx(lengths.float().mean().item(), rel=0.3)
@@ -55,12 +53,11 @@ def test_sizes_and_tokens_are_those_of_the_real_run(bench, prepare, tmp_path, mo
 @pytest.mark.parametrize("muon", ["false", "true"])
 def test_the_optimisers_memory_is_what_a_step_allocates(prepare, muon):
     run = prepare("vlm_sft", f"optimizer.muon={muon}")
-    take_step(run.stage, run.model, run.features, run.steps[0], run.engine, 1.0)
-    footprint = Footprint(
-        run.recipe, run.stage, run.model, run.steps.example(run.steps.streams[0], 0, StepData())
-    )
-    assert footprint.optimizer(1) == sum(
-        t.nbytes for t in [*run.engine.state().values(), *run.engine.parameters]
+    run.step()
+    example = run.stage.batches.example(run.streams[0], 0, StepBatches())
+    held = [*dict(run.optimizer.moments()).values(), *run.optimizer.parameters]
+    assert planning.estimate_memory(run.recipe, run.stage, example).optimizer(1) == sum(
+        t.nbytes for t in held
     )
 
 
@@ -82,6 +79,6 @@ def test_the_papers_sizes(samples):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_weights_memory_is_what_a_stage_holds(prepare, precision):
     run = prepare("action_sft", f"machine.precision={precision}")
-    example = run.steps.example(run.steps.streams[0], 0, StepData())
+    example = run.stage.batches.example(run.streams[0], 0, StepBatches())
     held = sum(weight.nbytes for weight in run.model.parameters())
-    assert Footprint(run.recipe, run.stage, run.model, example).weights() == held
+    assert planning.estimate_memory(run.recipe, run.stage, example).weights() == held

@@ -6,9 +6,7 @@ import torch
 from thinkworld_episodes import MixtureConfig
 from thinkworld_policy import collate
 from thinkworld_policy.inference.history import History
-from thinkworld_policy.processing.batch import Frame, collate_prompts
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.machine import Machine, MachineConfig
+from thinkworld_policy.processing.batch import collate_prompts
 
 
 def limited(steps, tokens):
@@ -18,19 +16,19 @@ def limited(steps, tokens):
 
 def lengths(data):
     """By each example's seed."""
-    (batch,) = data.batches["main"]
+    (batch,) = data.streams["main"]
     return dict(
         zip(batch.seeds, (batch.prompts.mask.sum(1) + batch.turns.mask.sum((1, 2))).tolist(), strict=True)
     )
 
 
 def test_long_samples_are_replaced_whole_and_counted(prepare, monkeypatch):
-    steps = prepare("vlm_sft", "vlm_sft.batch=16", "machine.micro_batch=16").steps
-    before = lengths(steps[0])
+    steps = prepare("vlm_sft", "vlm_sft.batch=16", "machine.micro_batch=16").stage.batches
+    before = lengths(steps("train", 0))
     limit, calls = sorted(before.values())[8], []
     short, example = limited(steps, limit), type(steps.processor).example
     monkeypatch.setattr(type(steps.processor), "example", lambda *given: calls.append(1) or example(*given))
-    data = short[0]
+    data = short("train", 0)
     after = lengths(data)
     fitting = {seed: length for seed, length in before.items() if length <= limit}
     assert len(after) == 16 and max(after.values()) <= limit and fitting.items() <= after.items()
@@ -44,19 +42,17 @@ def test_dropped_samples_show_in_the_metrics(bench, tmp_path):
 
 def test_a_limit_that_nothing_fits_is_refused(prepare):
     with pytest.raises(ValueError, match=r"in a row were too long.*max_tokens"):
-        next(limited(prepare("vlm_sft").steps, 3).load(range(1)))
+        limited(prepare("vlm_sft").stage.batches, 3)("train", 0)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 5])
 def test_the_ranks_shares_make_up_the_batch(prepare, ranks):
-    steps = prepare("action_sft").steps
+    steps = prepare("action_sft").stage.batches
 
     def seeds(steps):
-        return sorted(seed for batch in steps[3].batches["main"] for seed in batch.seeds)
+        return sorted(seed for batch in steps("train", 3).streams["main"] for seed in batch.seeds)
 
-    shares = [
-        seeds(replace(steps, machine=replace(steps.machine, rank=r, ranks=ranks))) for r in range(ranks)
-    ]
+    shares = [seeds(replace(steps, rank=r, world_size=ranks)) for r in range(ranks)]
     assert [seed for share in shares for seed in share] == seeds(steps)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
 
@@ -72,26 +68,7 @@ def test_training_and_deployment_build_the_same_prompts(prepare):
         observation = memory.recall(replace(sample.observation, history=()))
         memory.remember(observation)
         prompt = processor.prompt(observation, body)
-        deployed = collate_prompts([prompt], [[picture.pixels() for picture in prompt.pictures]])
+        deployed = collate_prompts([prompt], [[image.pixels() for image in prompt.images]])
         torch.testing.assert_close(vars(deployed), vars(trained), rtol=0, atol=0)
         remembered.add(len(observation.history))
     assert remembered == {0, 1, 2}
-
-
-def test_features_do_not_depend_on_what_is_cached(bench):
-    def features(megabytes):
-        machine = Machine(MachineConfig(precision="fp32", feature_cache_mb=megabytes), torch.device("cpu"))
-        made = Features(bench.recipe("scratch").model.target, machine)
-        # As a GPU's kernels do, but by enough to see on any processor.
-        made.encoder.register_forward_hook(lambda module, given, maps: maps + 1e-3 * len(maps))
-        return made
-
-    pictures = torch.randint(
-        0, 256, (7, 3, 28, 28), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
-    )
-    frames, warm = [Frame(picture, i) for i, picture in enumerate(pictures)], features(1)
-    warm(frames[2:3]), warm(frames[1:6])
-    assert torch.equal(warm(frames), features(1)(frames))
-    torch.testing.assert_close(warm(frames), features(0)(frames), atol=0.01, rtol=0)
-    warm.encoder = None
-    assert torch.equal(warm(frames[::-1]), features(1)(frames).flip(0))

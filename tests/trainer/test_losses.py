@@ -10,14 +10,15 @@ from torch.nn import functional as F
 from cod_rl import world_reward
 from future_imagination import DinoTarget
 from thinkworld_policy import collate, think
-from thinkworld_trainer.loading import StepData
-from thinkworld_trainer.loop import take_step
+from thinkworld_policy.processing.loading import StepBatches
 
 
 def drawn(run, name="main"):
     """The first step's samples, and the examples made of them."""
-    stream = next(stream for stream in run.steps.streams if stream.name == name)
-    return [(stream.mixture[i], run.steps.example(stream, i, StepData())) for i in range(stream.batch)]
+    stream = next(stream for stream in run.streams if stream.name == name)
+    return [
+        (stream.mixture[i], run.stage.batches.example(stream, i, StepBatches())) for i in range(stream.batch)
+    ]
 
 
 def states(model, example, ids):
@@ -54,24 +55,20 @@ def flow_loss(model, pairs):
     model.expert.output.bias.fill_(0.3)
     scale, errors = model.manifest.statistics["metaworld"].actions, []
     for sample, example in pairs:
-        actions = (2 * (sample.actions - scale.low) / np.subtract(scale.high, scale.low) - 1).clip(-1, 1)
+        actions = 2 * (sample.actions - scale.low) / np.subtract(scale.high, scale.low) - 1
         noise = model.expert.draw([example.seed]).noise[0, :, : len(actions), :4].numpy()
         errors += ((0.3 - (actions - noise)) ** 2).ravel().tolist()
     return np.mean(errors)
 
 
-def first_step(run):
-    return take_step(run.stage, run.model, run.features, run.steps[0], run.engine, 0.0)
-
-
 def gradient(run, loss=None):
     """Of `loss`, or else of the stage's first step."""
     run.model.zero_grad()
-    shares = run.stage.shares(run.model, run.features, run.steps[0])
+    shares = run.stage.losses(run.batches(0))
     for part in (share.loss for share in shares) if loss is None else [loss]:
         part.backward()
     return torch.cat(
-        [(torch.zeros_like(p) if p.grad is None else p.grad).ravel() for p in run.engine.parameters]
+        [(torch.zeros_like(p) if p.grad is None else p.grad).ravel() for p in run.optimizer.parameters]
     )
 
 
@@ -82,7 +79,7 @@ def test_vlm_sft_is_cross_entropy_plus_three_future_losses(prepare):
     assert kinds >= {(True, False, False), (False, True, True), (False, False, True)}
     tokens = token_loss(run.model, [e for _, e in pairs]).item()
     future = future_loss(run.model, [e for s, e in pairs if s.future is not None]).item()
-    metrics = first_step(run)
+    metrics = run.step()
     found = metrics["token_loss"], metrics["future_loss"], metrics["loss"]
     assert found == pytest.approx((tokens, future, tokens + 3 * future), rel=1e-5)
 
@@ -92,7 +89,7 @@ def test_action_sft_is_flow_matching_over_the_real_entries(prepare):
     pairs = drawn(run)
     assert len({len(sample.actions) for sample, _ in pairs}) > 1
     expected = flow_loss(run.model, pairs)
-    assert first_step(run)["loss"] == pytest.approx(expected, rel=1e-5)
+    assert run.step()["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_post_training_imagines_only_where_there_are_no_actions(prepare):
@@ -100,7 +97,7 @@ def test_post_training_imagines_only_where_there_are_no_actions(prepare):
     pairs = drawn(run)
     flow = flow_loss(run.model, [(s, e) for s, e in pairs if s.actions is not None])
     future = future_loss(run.model, [e for s, e in pairs if s.actions is None]).item()
-    metrics = first_step(run)
+    metrics = run.step()
     assert "token_loss" not in metrics
     assert metrics["loss"] == pytest.approx(flow + 3 * future, rel=1e-5)
 
@@ -109,7 +106,7 @@ def test_rl_follows_the_policy_gradient_with_kl_and_replay(prepare):
     run = prepare("rl", "rl.replay_batch=3", "machine.micro_batch=3")
     model, reference, dino = run.model, copy.deepcopy(run.model), DinoTarget(run.model.manifest.target)
     with torch.no_grad():
-        for weight in run.engine.parameters:  # Away from the reference, so that the KL term counts.
+        for weight in run.optimizer.parameters:  # Away from the reference, so that the KL term counts.
             weight.mul_(1 + 0.1 * torch.randn_like(weight))
 
     rewards, scores, drifts = [], [], []
@@ -133,7 +130,7 @@ def test_rl_follows_the_policy_gradient_with_kl_and_replay(prepare):
 
     expected = gradient(run, penalty - 0.999 * (advantages * torch.stack(scores)).mean())
     assert (gradient(run) - expected).norm() < 1e-3 * expected.norm()
-    metrics = first_step(run)
+    metrics = run.step()
     found = metrics["reward"], metrics["kl"], metrics["replay_loss"], metrics["loss"]
     assert found == pytest.approx(
         (rewards.mean(), kl.item(), replay.item(), penalty.item()), rel=1e-3, abs=1e-5
@@ -147,7 +144,7 @@ def test_equal_candidates_make_a_flat_group_however_their_rows_round(prepare):
     run.model.backbone.vlm.lm_head.register_forward_hook(
         lambda _, __, logits: 1e4 * logits
     )  # Always the likeliest.
-    assert first_step(run)["flat_share"] == 1
+    assert run.step()["flat_share"] == 1
 
 
 @pytest.mark.parametrize("stage", ["vlm_sft", "action_sft", "rl", "post_train"])

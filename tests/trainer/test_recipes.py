@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from thinkworld_trainer.machine import Machine
-from thinkworld_trainer.recipe import SHIPPED, load_recipe
-from thinkworld_trainer.train import stages_with_steps
+from thinkworld_trainer.engine import Machine
+from thinkworld_trainer.plan import Plan
+from thinkworld_trainer.recipe_files import SHIPPED, load_recipe
 
 
 @pytest.fixture
@@ -49,12 +49,12 @@ def test_paper_is_table_5():
         **{"max_gradient_norm": 1, "muon": False},
     }
     assert paper.machine.zero_stage == 1
-    stages = stages_with_steps(paper, None, Machine(paper.machine, torch.device("cpu")))
+    stages = Plan(paper, [], Machine(paper.machine, torch.device("meta"))).stages
     assert [(stage.name, stage.seed) for stage in stages] == [("vlm_sft", 42), ("action_sft", 43), ("rl", 45)]
 
 
 def test_the_phases_of_action_sft_have_the_papers_seeds(prepare):
-    assert [stream.seed for stream in prepare("action_sft").steps.streams] == [43, 44]
+    assert [stream.seed for stream in prepare("action_sft").streams] == [43, 44]
 
 
 def test_later_layers_win(written):
@@ -153,3 +153,20 @@ def test_the_manuals_recipe_loads_and_its_settings_exist(written):
         if key.split(".")[0] in type(paper).model_fields:
             attrgetter(key)(paper)
     assert {f"machine.{name}" for name, _ in paper.machine} <= set(keys)
+
+
+def test_the_papers_schedules():
+    paper = load_recipe("paper")
+    assert [paper.vlm_sft.lr_scale(step) for step in (0, 3749, 7499, 149_999)] == [1 / 7500, 0.5, 1, 1]
+    assert [paper.rl.lr_scale(step) for step in (0, 24, 49, 1999)] == [1 / 50, 0.5, 1, 1]
+    assert [paper.action_sft.lr_scale(step) for step in (499, 25_250, 49_999)] == pytest.approx(
+        [1, 0.75, 0.5]
+    )
+
+
+def test_python_callers_pass_paths_and_values(written, tmp_path):
+    recipe = load_recipe(
+        Path(written("seed = 3")), tmp_path / "a", {"rl.steps": 5, "init": tmp_path, "rl.reward": max}
+    )
+    assert (recipe.seed, recipe.rl.steps, recipe.init, recipe.rl.reward) == (3, 5, str(tmp_path), max)
+    assert [source.path for source in recipe.data.sources] == [str(tmp_path / "a")]

@@ -49,14 +49,14 @@ def test_a_tower_from_scratch_is_trained(bench, tmp_path):
 
 def test_merged_adapters_give_what_the_adapters_gave(prepare):
     run = prepare("post_train", "post_train.lora_rank=2")
-    prompts = run.steps[0].batches["main"][0].prompts
+    prompts = run.batches(0).streams["main"][0].prompts
     with torch.no_grad():
         plain = run.model.prefill(prompts).values[-1]
         for name, weight in run.model.named_parameters():
             if "lora_B" in name:
                 weight.normal_()
         adapted = run.model.prefill(prompts).values[-1]
-        run.stage.end(run.model)
+        run.stage.end()
         torch.testing.assert_close(run.model.prefill(prompts).values[-1], adapted, rtol=1e-4, atol=1e-4)
     assert (adapted - plain).abs().max() > 0.1
     assert not any("lora" in name for name in run.model.state_dict())
@@ -71,9 +71,10 @@ def test_the_workbench_is_like_the_papers_backbone_and_has_learnt(bench):
 
 
 def test_action_sft_sees_history_only_in_its_second_phase(prepare):
-    steps = prepare("action_sft").steps
+    batches = prepare("action_sft").batches
     frames = [
-        max(pixels.shape[1] for pixels in steps[step].batches["main"][0].prompts.pixels) for step in range(4)
+        max(pixels.shape[1] for pixels in batches(step).streams["main"][0].prompts.pixels)
+        for step in range(4)
     ]
     assert frames == [1, 1, 2, 2]
 
@@ -84,6 +85,6 @@ def test_the_lower_of_two_rate_limits_holds(prepare):
 
 
 def test_chunks_too_large_for_the_expert_are_refused_before_any_step(bench, tmp_path):
-    with pytest.raises(ValueError, match=r"chunks of 4 x 4.*model\.expert\.max_steps"):
+    with pytest.raises(ValueError, match=r"chunks of 4 steps.*model\.expert\.max_steps"):
         bench.train("scratch", tmp_path, "model.expert.max_steps=3")
     assert not (tmp_path / "metrics.jsonl").exists()

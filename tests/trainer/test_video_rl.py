@@ -1,23 +1,21 @@
-"""RL on video whose labels are withheld, and the path error that measures it."""
-
-from dataclasses import replace
+"""RL on video whose labels are withheld."""
 
 import numpy as np
 import pytest
 import torch
 
 from thinkworld_episodes import Source, open_sources
+from thinkworld_evaluation.metaworld import trained_tasks
 from thinkworld_policy import think
-from thinkworld_policy.model.generation import Generation
-from thinkworld_trainer import path_error
-from thinkworld_trainer.data import Data
+from thinkworld_trainer import load_recipe
 from thinkworld_trainer.dry_run import dry_run
-from thinkworld_trainer.machine import Machine
-from thinkworld_trainer.recipe import load_recipe
-from thinkworld_trainer.simulate import trained_tasks
-from thinkworld_trainer.stages.rl import CodPolicy, Seen, _deranged
-from thinkworld_trainer.stages.supervised import VlmSftConfig
-from thinkworld_trainer.train import initial_model
+from thinkworld_trainer.engine import Machine
+from thinkworld_trainer.plan import Plan
+from thinkworld_trainer.stages.rl import CodPolicy, EncodedBatch, _deranged
+
+
+def initial_model(recipe, sources):
+    return Plan(recipe, open_sources(sources), Machine(recipe.machine, torch.device("cpu"))).initial_model()
 
 
 def test_a_stage_draws_from_its_own_sources_alone(prepare):
@@ -33,13 +31,13 @@ def test_a_stage_draws_from_its_own_sources_alone(prepare):
 @pytest.mark.parametrize(("stage", "cod"), [(s, c) for s in ("vlm_sft", "post_train") for c in (False, True)])
 def test_the_cod_is_learned_only_where_it_is_asked_for(prepare, stage, cod):
     run = prepare(stage, f"{stage}.cod={str(cod).lower()}", f'{stage}.sources=["robot", "video"]')
-    (share,) = run.stage.shares(run.model, run.features, run.steps[0])
+    (share,) = run.stage.losses(run.batches(0))
     assert ("token_loss" in share.metrics) == cod and "future_loss" in share.metrics
 
 
 def test_a_scorer_that_equals_the_model_imagines_the_same(prepare):
     run = prepare("rl")
-    batch, model = run.steps[0].batches["main"][0], run.model
+    batch, model = run.batches(0).streams["main"][0], run.model
     context = model.prefill(batch.prompts)
     uniforms = torch.rand(len(batch), 6, 3, generator=torch.Generator().manual_seed(0))
     own = think(model, context, batch.windows, uniforms)
@@ -50,15 +48,15 @@ def test_a_scorer_that_equals_the_model_imagines_the_same(prepare):
 
 def test_the_policy_cannot_bend_a_frozen_scorer(prepare):
     run = prepare("rl", "rl.frozen_scorer=true", "rl.grpo.kl=0")
-    batch = run.steps[0].batches["main"][0]
-    seen = Seen(batch, run.model.encode_images(batch.prompts))
+    batch = run.batches(0).streams["main"][0]
+    seen = EncodedBatch(batch, run.model.encode_images(batch.prompts))
 
     def imagined(scorer):
         return CodPolicy(run.model, 1, scorer).sample(seen, 2).imagined  # One token leaves every CoD empty.
 
     before = imagined(None)
     with torch.no_grad():
-        for weight in run.engine.parameters:
+        for weight in run.optimizer.parameters:
             weight.add_(0.1 * torch.randn_like(weight))
     torch.testing.assert_close(imagined(run.stage._frozen), before, rtol=1e-4, atol=1e-5)
     assert (imagined(None) - before).abs().max() > 0.01
@@ -71,52 +69,10 @@ def test_no_shuffled_future_keeps_its_place(count):
         assert sorted(order) == list(range(count)) and all(np.arange(count) != order)
 
 
-@pytest.mark.parametrize("said", ["truth", "nothing", "malformed", "far"])
-def test_path_error_has_known_answers(bench, monkeypatch, said):
-    recipe = bench.recipe("onward")
-    data = Data(open_sources(recipe.data.sources), recipe.data.mixture)
-    samples, motions = [], path_error._motions
-
-    def generate(model, context, uniforms):
-        vocabulary, rows = model.processor.vocabulary, []
-        for sample in samples:
-            cod = model.processor.motion_tokenizer.encode(path_error.motion_of(sample.wrists)[None])[0]
-            cod = {"truth": cod, "nothing": [], "malformed": cod, "far": [70, 15]}[said]
-            end = vocabulary.think if said == "malformed" else vocabulary.end_think
-            rows.append(torch.tensor([*(vocabulary.motions[i] for i in cod), end]))
-        tokens = torch.nn.utils.rnn.pad_sequence(rows, True, -1)[:, None].expand(-1, uniforms.shape[1], -1)
-        return Generation(tokens, tokens >= 0, 0 * tokens, context)
-
-    def remember(model, batch, uniforms):
-        samples[:] = batch
-        return motions(model, batch, uniforms)
-
-    monkeypatch.setattr(path_error, "generate", generate)
-    monkeypatch.setattr(path_error, "_motions", remember)
-    machine = Machine(recipe.machine, torch.device("cpu"))
-    errors = path_error.measure_path_error(bench.trained, bench.trained, data, recipe.rl, machine)
-    assert {group.split("/")[0] for group in errors["after"].groups} == {"video"}
-    assert {group.split("/")[0] for group in errors["labelled_after"].groups} == {"robot"}
-    # The wrist goes 5 cm a frame for 4 frames: in a line that is 137 mm RMS, and around a corner no less than 100.
-    assert max(errors["no_motion"].values) == pytest.approx(0.05 * np.sqrt(7.5))
-    assert min(errors["no_motion"].values) > 0.1
-    if said == "truth":
-        assert max(errors["after"].values) <= 0.02
-    else:
-        assert errors["after"].values == pytest.approx(
-            [1] * 8 if said == "far" else errors["no_motion"].values
-        )
-
-    labelled = replace(data, sources=data.sources[:1])
-    assert path_error.measure_path_error(bench.trained, bench.trained, labelled, recipe.rl, machine) == {}
-
-
 def test_neighbouring_digits_start_alike_in_both_tables(bench):
     recipe = load_recipe("video-rl", overrides=['model.target.random_init={ model_type = "dinov2" }'])
-    sources = open_sources([bench.folder / "robot"])
-    model = initial_model(
-        recipe.model_copy(update={"vlm_sft": VlmSftConfig()}), Data(sources, recipe.data.mixture)
-    )
+    everything = {name: getattr(load_recipe("tiny"), name) for name in ("vlm_sft", "rl", "report")}
+    model = initial_model(recipe.model_copy(update=everything), [bench.folder / "robot"])
     rows = [model.processor.vocabulary.motions[digit] for digit in model.processor.motion_tokenizer.digits]
     for table in model.backbone.vlm.get_input_embeddings(), model.backbone.vlm.get_output_embeddings():
         digits = table.weight[rows].detach()
@@ -129,7 +85,7 @@ def test_a_checkpoints_own_tasks_are_not_those_that_play_or_video_names(bench, m
     monkeypatch.setattr(Source, "instructions", lambda source, episode: said[source.name])
     for settings, expected in ([], ["reach"]), (['simulation.tasks=["skill-open"]'], ["skill-open"]):
         recipe = bench.recipe("onward", *settings)
-        model = initial_model(recipe, Data(open_sources(recipe.data.sources), recipe.data.mixture))
+        model = initial_model(recipe, recipe.data.sources)
         assert trained_tasks(model.manifest) == expected
 
 

@@ -6,9 +6,7 @@ from unittest import mock
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from thinkworld_trainer.machine import Machine, MachineConfig
-from thinkworld_trainer.monitor import Monitor
-from thinkworld_trainer.run_folder import RunFolder
+from thinkworld_trainer.engine import Logger, Machine, MachineConfig
 
 
 @pytest.fixture
@@ -19,10 +17,8 @@ def wandb(monkeypatch):
     return module
 
 
-def monitor(folder, **settings):
-    run = RunFolder(folder)
-    run.write("recipe", {"seed": 1})
-    return Monitor(run, Machine(MachineConfig(**settings), None))
+def logger(folder, **settings):
+    return Logger(folder, Machine(MachineConfig(**settings), None))
 
 
 def curve(folder, stage, name):
@@ -64,7 +60,7 @@ def test_validation_uses_episodes_that_training_never_draws(prepare):
 
 def test_a_resumed_stage_replaces_what_a_crash_logged_after_its_snapshot(tmp_path, wandb):
     for start, stop in ((0, 4), (2, 3)):
-        with monitor(tmp_path, wandb_project="robots").stage("rl", start, 5) as log:
+        with logger(tmp_path, wandb_project="robots").open("rl", start, 5) as log:
             for step in range(start + 1, stop + 1):
                 log(step, {"loss": 10 * start + step})
         with (tmp_path / "metrics.jsonl").open("a") as file:
@@ -81,9 +77,9 @@ def test_wandb_that_is_missing_or_refuses_gets_one_line(tmp_path, wandb, monkeyp
     wandb.init.side_effect = wandb.Error("no key")
     with (
         pytest.raises(OSError, match=r"no key.*wandb login"),
-        monitor(tmp_path, wandb_project="a").stage("rl", 0, 1),
+        logger(tmp_path, wandb_project="a").open("rl", 0, 1),
     ):
         pass
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(ValueError, match="pip install wandb"):
-        monitor(tmp_path, wandb_project="a")
+        logger(tmp_path, wandb_project="a")

@@ -13,8 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from thinkworld_episodes import LeRobotWriter, open_sources
 from thinkworld_policy.backbones.scratch import ScratchConfig, scratch_backbone, scratch_tokenizer
-from thinkworld_trainer import train as training
-from thinkworld_trainer.recipe import load_recipe
+from thinkworld_trainer import load_recipe, run, train
 
 STAGES = ("vlm_sft", "action_sft", "rl", "post_train")
 SIZES = {"width": 24, "layers": 2, "heads": 2, "kv_heads": 1, "mlp_width": 24}
@@ -108,9 +107,9 @@ class Workbench:
 
     def train(self, name, out, *overrides):
         with mock.patch.object(
-            training, "conclude", return_value=None
+            run, "conclude_run", return_value=None
         ):  # The report takes longer than the run.
-            training.train(self.recipe(name, *overrides), out)
+            train(self.recipe(name, *overrides), out)
         return out
 
     @staticmethod
@@ -144,9 +143,9 @@ def _record(folder):
         for episode in range(5):
             way = np.cumsum(0.05 * np.eye(3)[np.arange(episode, episode + frames) // 4 % 3], axis=0)
             pose = np.c_[(-1) ** episode * way, np.tile((0, 0, 0, 1), (frames, 1))]
-            pictures = rng.integers(0, 256, (2, frames, 32, 32, 3), dtype=np.uint8)
+            images = rng.integers(0, 256, (2, frames, 32, 32, 3), dtype=np.uint8)
             writer.add_episode(
-                images=dict(zip(("main", "wrist"), pictures, strict=True)),
+                images=dict(zip(("main", "wrist"), images, strict=True)),
                 state=rng.uniform(0, 1, (frames, 4)),
                 actions=rng.uniform(10, 20, (frames, 4)),
                 pose=pose,
