@@ -3,7 +3,8 @@
 #
 #     sbatch examples/slurm.sbatch paper --data /data/droid --data /data/egodex --out /shared/runs/paper
 #
-# Submit it from the activated environment. Every node must see the data and the run folder.
+# Submit it from the activated environment. Every node must see the data, the run folder and the folder
+# that you submit from.
 # Submitting it again resumes the run, on any number of nodes.
 
 #SBATCH --job-name=thinkworld
@@ -23,9 +24,12 @@ set -euo pipefail
 # torchrun would otherwise kill the ranks 30 seconds after a signal, which may be in the middle of saving.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 export OMP_NUM_THREADS=1
+# The first rank indexes the data. With a cache on each node, every node would do it again while the others wait.
+export THINKWORLD_CACHE="${THINKWORLD_CACHE:-$SLURM_SUBMIT_DIR/.thinkworld-cache}"
 
 nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun \
+# When one node fails, the job ends at once and does not idle until the ranks time out.
+srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" \
     --nproc-per-node=gpu \
     --rdzv-backend=c10d \

@@ -139,3 +139,10 @@ for command, *sys.argv[1:] in (
 print("torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "False"
+
+
+def test_a_bug_keeps_its_traceback(folder, monkeypatch):
+    monkeypatch.setattr("thinkworld_episodes.inspect_source", lambda _: int("a bug"))
+    monkeypatch.setattr(sys, "argv", ["thinkworld", "inspect", str(folder / "dataset")])
+    with pytest.raises(ValueError, match="a bug"):
+        main()
