@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from future_imagination import CachedTarget
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_policy import AugmentationConfig, ThinkWorld
-from thinkworld_policy.checkpoint.manifest import Part, StageRecord
+from thinkworld_policy.checkpoint.records import Part, StageRecord
 from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 

@@ -15,7 +15,7 @@ from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollou
 from thinkworld_episodes import InputError
 from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
-from thinkworld_policy.checkpoint.manifest import Part
+from thinkworld_policy.checkpoint.records import Part
 from thinkworld_policy.processing.batch import Counts, Frame
 from thinkworld_policy.processing.loading import StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Split

@@ -11,7 +11,7 @@ from future_imagination import LossConfig
 from thinkworld_episodes import Embodiment, InputError, Mixture
 from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import ThinkWorld, to_device
-from thinkworld_policy.checkpoint.manifest import Part
+from thinkworld_policy.checkpoint.records import Part
 from thinkworld_policy.processing.batch import Counts
 from thinkworld_policy.processing.loading import EVERY_STEP, StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Settings, Split
