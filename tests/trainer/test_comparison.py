@@ -21,7 +21,7 @@ def test_variants_share_stages_yet_end_as_they_would_alone(bench, tmp_path, monk
     results = train(recipe, tmp_path / "all")
     assert taken == ["vlm_sft", "rl", "rl"]
     for name, change in ("control", "rl.shuffle_futures=true"), ("sft", "rl.steps=0"):
-        alone = bench.train("onward", tmp_path / name, *QUICK, change)
+        alone = bench.train("onward", tmp_path / name, *QUICK, change, "comparison=none")
         bench.assert_same_run(tmp_path / "all/variants" / name / "42", alone)
 
     control = results["comparison"]["variants"]["control"]

@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from future_imagination import CachedTarget
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_policy import AugmentationConfig, ThinkWorld
-from thinkworld_policy.checkpoint.records import Part, StageRecord
+from thinkworld_policy.checkpoint.records import StageRecord
 from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 
@@ -51,8 +51,8 @@ class Stage(ABC, Generic[Config]):
         """Returns the kinds of batch in a step. Empty if the data has nothing for this stage."""
 
     @abstractmethod
-    def choose_parameters(self) -> dict[Part, ParameterGroup]:
-        """Returns the parts of the model to train, after adding any that the stage needs."""
+    def choose_parameters(self) -> dict[str, ParameterGroup]:
+        """Returns what to train under `vlm`, `future_head` or `expert`, after adding what the stage needs."""
 
     @abstractmethod
     def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]: ...

@@ -15,7 +15,6 @@ from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollou
 from thinkworld_episodes import InputError
 from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
-from thinkworld_policy.checkpoint.records import Part
 from thinkworld_policy.processing.batch import Counts, Frame
 from thinkworld_policy.processing.loading import StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Split
@@ -103,7 +102,7 @@ class Rl(Stage[RlConfig]):
             streams.append(Stream(labelled, config.replay_batch, self.seed, {"wrists"}, name="replay"))
         return streams
 
-    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+    def choose_parameters(self) -> dict[str, ParameterGroup]:
         if self.config.grpo.kl or self.config.frozen_scorer:
             self._frozen = self.model.frozen_copy()
         return {"vlm": ParameterGroup(self.model.language_parameters(), self.config.learning_rate)}

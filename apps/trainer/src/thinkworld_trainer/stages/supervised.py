@@ -11,7 +11,6 @@ from future_imagination import LossConfig
 from thinkworld_episodes import Embodiment, InputError, Mixture
 from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import ThinkWorld, to_device
-from thinkworld_policy.checkpoint.records import Part
 from thinkworld_policy.processing.batch import Counts
 from thinkworld_policy.processing.loading import EVERY_STEP, StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Settings, Split
@@ -122,7 +121,7 @@ class VlmSft(Supervised[VlmSftConfig]):
         targets = {"future", "answer", "wrists"} if self.config.cod else {"future", "answer"}
         return self._stream(self.own_data.mixture(targets, self.seed, split), split, targets, self.seed)
 
-    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+    def choose_parameters(self) -> dict[str, ParameterGroup]:
         model, config = self.model, self.config
         train_vision = not model.manifest.pretrained if config.train_vision is None else config.train_vision
         vlm = model.vlm_parameters() if train_vision else model.language_parameters()
@@ -175,7 +174,7 @@ class ActionSft(ExpertStage[ActionSftConfig]):
             EVERY_STEP[switch:], self.seed + 1
         )
 
-    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+    def choose_parameters(self) -> dict[str, ParameterGroup]:
         return {"expert": ParameterGroup(list(self.model.expert.parameters()), self.config.learning_rate)}
 
 
@@ -198,10 +197,10 @@ class PostTrain(ExpertStage[PostTrainConfig]):
         mixture = self.own_data.mixture(targets, self.seed, split, load_future=self.has_video)
         return self._stream(mixture, split, targets, self.seed, imagine_actions=False)
 
-    def choose_parameters(self) -> dict[Part, ParameterGroup]:
+    def choose_parameters(self) -> dict[str, ParameterGroup]:
         model, config = self.model, self.config
         vlm = model.add_lora(config.lora_rank) if config.lora_rank else model.vlm_parameters()
-        groups: dict[Part, ParameterGroup] = {
+        groups = {
             "vlm": ParameterGroup(vlm, config.learning_rate),
             "expert": ParameterGroup(list(model.expert.parameters()), config.expert_learning_rate),
         }
