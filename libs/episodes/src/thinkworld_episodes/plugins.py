@@ -10,7 +10,9 @@ from pydantic import AfterValidator, PlainSerializer
 
 from thinkworld_episodes.errors import InputError
 
-DOTTED_NAME = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+# A lambda or a nested function is stored under a name such as `main.<locals>.<lambda>`, which must read back.
+_NAME = r"(?:[^\W\d]\w*|<\w+>)"
+DOTTED_NAME = rf"{_NAME}(?:\.{_NAME})*"
 REFERENCE = re.compile(f"{DOTTED_NAME}:{DOTTED_NAME}")
 
 
