@@ -104,6 +104,7 @@ def test_every_demonstrated_action_is_learnable_and_reachable(robot):
         "heavy tails": np.random.default_rng(1).laplace(size=FRAMES) / 100,
         "constant": 0 * WAVE + 0.7,
         "noise": 0.3 + 1e-4 * NOISE,
+        "gripper": changed(1 + WAVE / 200, [598, 599], [0.8, 0.5]),
     }
     source = open_source(robot(channels))
     (statistics,), rows = training_statistics([source], ALL).values(), np.stack(list(channels.values()), 1)
@@ -201,6 +202,7 @@ def test_channel_kinds_follow_names_and_values(robot):
 )
 def test_channel_kinds_of_real_robots(samples, name, kinds):
     assert [channel.kind for channel in statistics_of(samples / name).channels] == kinds
+    assert glitches([open_source(samples / name)], ALL) == []
 
 
 def test_a_state_that_is_always_withheld_has_no_scale_and_anchors_nothing(robot):
@@ -263,6 +265,9 @@ MILLIMETRES = [-200, 400, 50, -1, 0], [200, 800, 300, 1, 1]
         (JOINTS, DEGREES, [0, -1, 60, 0, 0], False),
         (JOINTS, ([-1, -1, -1, -1, 0], [1, 1, 1, 1, 0.01]), [0, 0, 0, 0, 100], False),
         (JOINTS, ([-90, -90, -90, -6, 0], [90, 90, 90, 6, 1]), [0, 0, 0, 120, 1], False),
+        ("abcdef", ([-80] + [-0.1] * 5, [80] + [0.1] * 5), [0, 40, -60, 20, 90, 30], False),
+        ("abcdef", ([-1] * 5 + [0], [1] * 5 + [255]), [5, 40, -60, 20, 9, 30], True),
+        (["pan", "lift", "force.z"], ([-1, -1, -1], [1, 1, 1]), [0, 0, 60], False),
         (POSE, METRES, [0.9, 0.1, 1.2, 179, 0], False),
     ],
 )

@@ -212,12 +212,7 @@ def test_relative_targets_need_no_state_in_the_prompt(trained, data):
     def read(withhold):
         return adopt(model.manifest, open_sources([SourceConfig(path=data, withhold=withhold)]), CONFIG)[1][0]
 
-    shown, withheld = (
-        adopt(model.manifest, open_sources([SourceConfig(path=data, withhold=withhold)]), CONFIG)[1][
-            0
-        ].sample(0, 5)
-        for withhold in ((), ("state",))
-    )
+    shown, withheld = read([]).sample(0, 5), read(["state"]).sample(0, 5)
     expected = model.manifest.statistics["lab"].offsets.normalize(shown.actions - shown.observation.state)
     dropout = AugmentationConfig(state_dropout=1, history_dropout=1, wrist_dropout=0, images=False)
     examples = model.processor.example(shown, 0, {"actions"}, dropout), model.processor.example(withheld, 0)

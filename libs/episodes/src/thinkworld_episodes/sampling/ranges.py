@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_episodes.indexing.cache import digest, remembered
+from thinkworld_episodes.sampling.units import is_gripper
 from thinkworld_episodes.sampling.windows import in_split
 from thinkworld_episodes.source import Source
 
@@ -14,7 +15,7 @@ Field = Literal["state", "actions"]
 Values = NDArray[np.float64]
 
 ROWS_AT_ONCE = 2**16
-RULES_VERSION = 1
+RULES_VERSION = 2
 """Part of the cache keys. Raise it when a rule for ranges, scales or channel kinds changes."""
 # Something recurs if it happens in two stretches. A stretch is an episode, or this many frames of a long one.
 STRETCH_FRAMES = 256
@@ -24,6 +25,8 @@ NOISE_STEPS = 8
 RECURRING_REACH = 10
 # A lone excursion that lasts is a glitch only if it is this many times larger than every other value.
 ABSURD = 20
+# A gripper rests if its range is below this share of its size.
+RESTING = 0.05
 
 
 class Block(NamedTuple):
@@ -110,8 +113,11 @@ def _fences(source: Source, field: Field, fraction: float) -> tuple[Values, Valu
     level = np.where(recurs, np.maximum(held, recurring_peak), held)
     fence = level + np.maximum(width, level.sum(axis=0))
 
-    # A constant channel has no width to judge a peak by, so the robot's other channels set the size.
-    plausible = (width == 0) & (peak <= RECURRING_REACH * max(1.0, np.abs(held).max()))
+    # A constant channel, or a gripper that otherwise rests, has no width to judge a lone peak by. The robot's
+    # other values set the size.
+    rests = still | (width < RESTING * np.abs(held).max(axis=0))
+    idle = (width == 0) | (rests & is_gripper(channel_names(source, field)))
+    plausible = idle & (peak <= RECURRING_REACH * max(1.0, np.abs(held).max()))
     fence = np.where(plausible, peak, fence)
     return -fence[0], fence[1], still
 

@@ -14,11 +14,17 @@ Limits = tuple[ArrayLike, ArrayLike]
 """Each channel's least and greatest value."""
 
 GRIPPER = re.compile(r"grip|jaw|claw|finger", re.IGNORECASE)
+NOT_A_POSE = frozenset(
+    {"force", "torque", "wrench", "effort", "current", "load", "fx", "fy", "fz"}
+    | {"vel", "qvel", "velocity", "velocities", "speed", "acc", "acceleration"}
+)
+# An arm has at least this many channels beside its gripper.
+ARM_JOINTS = 5
 CONVERSIONS = (180 / math.pi, 100.0, 1000.0)
 """Radians to degrees, and metres to centimetres and millimetres."""
 # Any pose in radians or metres is within this size, so a smaller number is no sign of another unit.
 SMALL = 2 * math.pi
-# A channel whose range is below this share of its neighbours' stood still, and says nothing of its unit.
+# A channel whose range is below this share of the arm's widest stood still, and says nothing of its unit.
 MOVED = 0.05
 # How many times larger than the known range a live state, or another dataset's range, must be to be refused.
 STATE_RATIO, RANGE_RATIO = 5, 10
@@ -81,16 +87,21 @@ def _known_size(low: Values, high: Values, names: Sequence[str]) -> Values:
     """How large each channel's values are in its unit. Infinite where the channel moved too little to tell."""
     size, width = np.maximum(np.abs(low), np.abs(high)), high - low
     grippers = is_gripper(names)
-    arm = ~grippers if not grippers.all() else grippers
-    # The upper quartile speaks for the arm even if half its joints are idle, or one channel has a larger unit.
-    usual_size, usual_width = np.quantile([size[arm], width[arm]], 0.75, axis=1, method="nearest")
+    # A force or a speed may peak at any multiple of what training saw.
+    poses = np.array([NOT_A_POSE.isdisjoint(name_words(name)) for name in names])
+    arm = poses & ~grippers
+    if not grippers.any() and len(names) > ARM_JOINTS:
+        # An arm's last channel is usually its gripper, which has a unit of its own.
+        arm[-1] = False
+        arm[len(names) // 2 - 1] &= len(names) <= 2 * ARM_JOINTS
+    usual_size, usual_width = (values[arm if arm.any() else slice(None)].max() for values in (size, width))
     # A joint that made small moves about 0 may yet go as far as its neighbours did.
-    known = np.where(width > MOVED * usual_width, np.maximum(size, usual_size), np.inf)
+    known = np.where(poses & (width > MOVED * usual_width), np.maximum(size, usual_size), np.inf)
 
     # These two are recognised by themselves, since their neighbours may be in degrees.
     cartesian = np.array([name_words(name)[-1:] in (["x"], ["y"], ["z"]) for name in names])
-    metres = cartesian & (width >= 0.05) & (size <= SMALL) & (size[cartesian].max(initial=0) <= SMALL)
-    zero_to_one = grippers & (width >= 0.5) & (size <= 1.05)
+    metres = poses & cartesian & (width >= 0.05) & (size <= SMALL) & (size[cartesian].max(initial=0) <= SMALL)
+    zero_to_one = poses & grippers & (width >= 0.5) & (size <= 1.05)
     known = np.where(zero_to_one, size, known)
     return np.where(metres, np.minimum(known, size[cartesian].max(initial=0)), known)
 
@@ -105,7 +116,7 @@ def _too_small(values: Values, low: Values, high: Values, names: Sequence[str]) 
     large = ~is_gripper(names) & (size > SMALL)
     outside = large & ((values < low - margin) | (values > high + margin))
     # On a whole arm without a named gripper, one channel may be that gripper, with a unit of its own.
-    exceptions = int(large.sum() >= 5 and not is_gripper(names).any())
+    exceptions = int(large.sum() >= ARM_JOINTS and not is_gripper(names).any())
     for factor in CONVERSIONS:
         fits = large & (low - margin <= factor * values) & (factor * values <= high + margin)
         if fits.sum() >= max(2, large.sum() - exceptions) and (outside & fits).any():
