@@ -65,7 +65,10 @@ class ImaginingPolicy:
         if self._history is None:
             self._history = History(self.embodiment, self.model.manifest.prompt.history_frames)
             self.episodes.append([])
-        seen = checked(observation, self.embodiment, self.model.manifest.max_side)
+        manifest = self.model.manifest
+        seen = checked(
+            observation, self.embodiment, manifest.max_side, manifest.statistics.get(self.embodiment.name)
+        )
         # Camera drivers reuse their buffers.
         images = {name: image.copy() for name, image in seen.images.items()}
         seen = self._history.recall(replace(seen, images=images, history=tuple(map(np.copy, seen.history))))
