@@ -29,6 +29,7 @@ def no_hub(monkeypatch):
         raise ConnectionError("tests have no hub")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
+    monkeypatch.setattr("huggingface_hub.HfApi.repo_info", refuse)
 
 
 @pytest.fixture

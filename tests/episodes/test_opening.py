@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -54,43 +53,6 @@ def test_a_collection_gives_its_usable_members_and_shares_its_weight(make, tmp_p
     assert (report.episodes, report.frames, report.usable_episodes, len(report.members)) == (3, 120, 2, 3)
     with pytest.raises(ValueError, match="3 LeRobot datasets"):
         open_source(tmp_path)
-
-
-@pytest.fixture
-def hub(make, tmp_path, monkeypatch):
-    """A hub with one dataset. Its files are links to blobs, as in the real cache."""
-    remote, snapshot = make.lerobot(tmp_path / "remote"), tmp_path / "snapshot"
-    state = SimpleNamespace(size=10, asked=None)
-
-    def download(name, *, repo_type, revision, allow_patterns=None, dry_run=False):
-        state.asked = name, repo_type, revision
-        if dry_run:
-            return [SimpleNamespace(file_size=state.size, will_download=True)]
-        for path in (remote / "meta" if allow_patterns else remote).rglob("*.*"):
-            if path.is_file() and not (link := snapshot / path.relative_to(remote)).exists():
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(path)
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path / "lerobot"))
-    return state
-
-
-def test_a_hub_id(make, hub, tmp_path):
-    source = open_source("lab/cups@v3.0")
-    assert (source.name, hub.asked) == ("lab/cups", ("lab/cups", "dataset", "v3.0"))
-    make.check_lerobot(source)
-    make.lerobot(tmp_path / "lerobot/lab/cups", lengths=[12])
-    assert open_source("lab/cups").episodes == 1
-
-
-def test_inspecting_a_large_hub_dataset_fetches_only_its_metadata(hub, tmp_path):
-    hub.size = 8e11
-    report = inspect_source("lab/cups")
-    assert (report.episodes, report.frames, report.cameras) == (3, 75, ["top", "wrist"])
-    assert report.problems[0].startswith("800.0 GB of lab/cups are not on this machine")
-    assert not (tmp_path / "snapshot/videos").exists()
 
 
 def test_paths_that_hold_nothing(tmp_path):

@@ -62,6 +62,95 @@ def test_captions_that_cannot_be_used_are_named(folder, name, content, problem):
     assert problem in "\n".join(inspect_source(folder).problems)
 
 
+def subtitles(*texts):
+    return "".join(f"{i}\n00:00:00,{i}00 --> 00:00:00,{i + 1}00\n{text}\n\n" for i, text in enumerate(texts))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "<font size='28'>FrameCnt: {0}, DiffTime: 33ms\n[iso: 100] [latitude: 0.0]</font>",
+        "2024-05-01 12:00:0{0}",
+        "F/2.8, SS 320, ISO 100, EV 0, GPS (8.5, 47.3, 19), H {0}.0m",
+        "speed {0} km/h",
+    ],
+)
+def test_telemetry_is_no_caption(folder, line):
+    (folder / "IMG_1.SRT").write_text(subtitles(*map(line.format, range(8))))
+    (folder / "captions.csv").write_text("file_name,caption\nIMG_1.MOV,wipe the table")
+    assert instructions(folder, 3) == ["wipe the table"]
+    assert "telemetry" in open_source(folder).problems[0]
+
+
+def test_subtitles_in_words_override_a_table_and_say_so(folder):
+    (folder / "IMG_1.srt").write_text(subtitles("take 2 eggs", "crack them"))
+    (folder / "captions.csv").write_text("file_name,caption\nIMG_1.MOV,cook")
+    assert instructions(folder, 0, 1, 2) == ["take 2 eggs", "crack them", "cook"]
+    assert open_source(folder).problems[0].startswith("subtitles override the caption in captions.csv")
+
+
+STRETCHES = [{"start": 0, "end": 1, "caption": "take"}, {"start": 1, "end": 3, "caption": "slice"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("IMG_1.json", STRETCHES),
+        ("IMG_1.json", {"caption": "cook", "segments": STRETCHES}),
+        (
+            "IMG_1.json",
+            [{"startTime": "0:00", "duration": 1, "text": "take"}, {"from": 1, "to": 3, "text": "slice"}],
+        ),
+        ("IMG_1.jsonl", "\n".join(map(json.dumps, STRETCHES))),
+        ("IMG_1.csv", "Start (s),End (s),Caption\n0,1,take\n1,3,slice"),
+        ("captions.json", {"IMG_1.MOV": STRETCHES}),
+        ("captions.json", [{"file": "IMG_1.MOV", "captions": STRETCHES}]),
+        ("captions.json", {"IMG_1": {"timestamps": [[0, 1], [1, 3]], "sentences": ["take", "slice"]}}),
+    ],
+)
+def test_stretches_in_any_layout(folder, name, content):
+    (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    assert (instructions(folder, 9, 10), open_source(folder).problems) == (["take", "slice"], [])
+
+
+@pytest.mark.parametrize("typed", ["IMG_1.MOV", "monday/IMG_1.MOV", "/home/me/monday/IMG_1.MOV"])
+def test_a_table_never_captions_another_folders_clips(make, folder, typed):
+    make.video(folder.parent / "monday/IMG_2.MOV", range(12))
+    table = f"file,caption\n{typed},pour\nIMG_2.MOV,stir"
+    (folder.parent / "monday/captions.csv").write_text(table)
+    source = open_source(folder.parent)
+    assert [source.sample(episode, 0).observation.instruction for episode in (0, 1)] == ["", "stir"]
+    assert "monday/captions.csv names no single video" in source.problems[0]
+
+
+def test_a_folder_of_annotations_captions_the_videos_beside_it(folder):
+    (folder.parent / "annotations").mkdir()
+    (folder.parent / "annotations/train.csv").write_text("file,caption\nIMG_1.MOV,pour")
+    assert instructions(folder.parent, 0) == ["pour"]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("file,task,description\nIMG_1,3,wipe, then dry", "wipe, then dry"),
+        ("file,description,task\nIMG_1,wipe,task_03", "wipe"),
+        ("file,caption,description\nIMG_1,,wipe", "wipe"),
+        ("file,task\nIMG_1,3", ""),
+    ],
+)
+def test_a_number_is_no_caption(folder, table, expected):
+    (folder / "captions.csv").write_text(table)
+    assert (instructions(folder, 0), bool(open_source(folder).problems)) == ([expected], not expected)
+
+
+@pytest.mark.parametrize("times", ["2,1", "1,1", "-2,1", "4,9", "0,2500", "0,1:75", "nan,2", "1,", "soon,2"])
+def test_impossible_times_are_named_and_spoil_no_other_row(folder, times):
+    (folder / "captions.csv").write_text(f"file,start,end,caption\nIMG_1,{times},chop\nIMG_1,,,cook")
+    source = open_source(folder)
+    assert {source.sample(0, frame).observation.instruction for frame in (0, 15, 29)} == {"cook"}
+    assert "not used: 1 episode: IMG_1.MOV" in source.problems[0]
+
+
 def test_a_varying_rate_is_followed_by_time(make, tmp_path):
     # 30 fps for a second, a stall of half a second, then 15 fps.
     times = np.r_[np.arange(30) / 30, 1.5 + np.arange(30) / 15]

@@ -1,6 +1,8 @@
 import json
 import os
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -49,7 +51,13 @@ def test_every_pixel_and_number_comes_back(written):
 
 
 @pytest.mark.skipif("THINKWORLD_LEROBOT_PYTHON" not in os.environ, reason="needs a Python that has LeRobot")
-def test_lerobot_opens_it(written, tmp_path):
+@pytest.mark.parametrize("closed", [True, False])
+def test_lerobot_opens_it(tmp_path, closed):
+    recording = writer(written := tmp_path / "set", file_mb=0.15)
+    for seed in range(5):
+        recording.add_episode(**episode(seed))
+    if closed:
+        recording.close()
     code = f"""
 import json
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -89,9 +97,46 @@ def test_an_interrupt_inside_an_episode_keeps_the_earlier_ones(tmp_path, monkeyp
 
     with pytest.raises(KeyboardInterrupt), writer(tmp_path) as recording:
         recording.add_episode(**episode(0))
-        monkeypatch.setattr(recording, "_write_video", interrupt)
+        monkeypatch.setattr("thinkworld_episodes.writer.dataset.encode", interrupt)
         recording.add_episode(**episode(1, length=7))
     assert open_source(tmp_path).episodes == 1
+
+
+def test_a_kill_between_any_two_writes_keeps_every_accepted_episode(tmp_path, monkeypatch):
+    """A copy taken after a file is replaced holds what a kill at that moment would leave."""
+    replace, accepted, copies = Path.replace, [], []
+
+    def copying(self, target):
+        replace(self, target)
+        if len(accepted) in (1, 2):
+            copies.append((len(accepted), shutil.copytree(tmp_path / "set", tmp_path / str(len(copies)))))
+
+    with monkeypatch.context() as patch, writer(tmp_path / "set", file_mb=0.03) as recording:
+        patch.setattr(Path, "replace", copying)
+        for seed in range(3):
+            recording.add_episode(**episode(seed, length=3))
+            accepted.append(seed)
+    assert len(copies) > 12
+    for count, folder in copies:
+        source = open_source(folder)
+        assert source.episodes in (count, count + 1)
+        for seed in range(source.episodes):
+            seen, given = source.sample(seed, 2).observation, episode(seed, length=3)
+            assert np.array_equal(seen.images["wrist"], given["images"]["wrist"][2])
+            assert (seen.instruction, seen.state.tolist()) == (given["task"], given["state"][2].tolist())
+
+
+@pytest.mark.parametrize("fps", [29.97, 12.5, 80])
+def test_joined_videos_keep_time_at_any_rate(make, tmp_path, fps):
+    names = {"state_names": ["a"], "action_names": ["a"]}
+    with LeRobotWriter(tmp_path, fps=fps, robot_type="arm", cameras=["main"], **names) as recording:
+        for rows in np.split(np.arange(12)[:, None], [1, 8]):
+            images = [make.picture(row) for (row,) in rows]
+            recording.add_episode(images={"main": images}, state=rows, actions=rows, task="count")
+    source = open_source(tmp_path)
+    assert [make.number(s.observation.images["main"]) for s in source.samples(2, range(4))] == [8, 9, 10, 11]
+    assert (source.problems, len(list(tmp_path.rglob("*.mp4")))) == ([], 1)
+    assert json.loads((tmp_path / "meta/stats.json").read_text())["action"]["mean"] == [5.5]
 
 
 def test_an_existing_dataset_is_not_overwritten(written):

@@ -67,7 +67,7 @@ def inspect_source(source: SourceLike) -> Inspection:
     try:
         found = survey(config, DOWNLOAD_LIMIT)
     except TooLargeToFetch as large:
-        if not (large.metadata / "meta/info.json").exists():
+        if large.metadata is None:
             raise
         declared = inspect_source(config.model_copy(update={"path": str(large.metadata)}))
         unchecked = {"problems": [str(large)], "summary": str(large), "skipped": {}, "lacks": {}}

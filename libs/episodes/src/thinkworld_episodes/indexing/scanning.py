@@ -104,9 +104,13 @@ class _Tally:
 
     def __init__(self) -> None:
         self._kinds: dict[tuple[bool, str], tuple[int, list[str]]] = {}
+        self._last: object = None
 
     def add(self, problem: Problem) -> None:
         key = (problem.skipped_frames is None, problem.kind)
+        if problem.name and (key, problem.name) == self._last:
+            return  # The same fault again in one episode.
+        self._last = key, problem.name
         count, names = self._kinds.get(key, (0, []))
         if problem.name and len(names) < NAMED_PER_PROBLEM:
             names.append(f"{problem.name} ({problem.detail})" if problem.detail else problem.name)

@@ -9,7 +9,7 @@ from pathlib import Path
 from thinkworld_episodes.files import VIDEO_SUFFIXES, folder_of, in_threads, with_suffix
 from thinkworld_episodes.media.clips import EXACT, Clip
 from thinkworld_episodes.media.video import Video
-from thinkworld_episodes.readers.captions import SIDECAR_SUFFIXES, TABLE_SUFFIXES, Captions
+from thinkworld_episodes.readers.captions import CAPTION_SUFFIXES, Captions
 from thinkworld_episodes.readers.contract import Contents, Episode, Problem, Unusable, spans_as_texts
 
 CAMERA = "main"
@@ -21,9 +21,8 @@ class VideoReader:
     def __init__(self, path: Path) -> None:
         self.root = folder_of(path)
         self._videos = with_suffix(path, VIDEO_SUFFIXES)
-        suffixes = SIDECAR_SUFFIXES + TABLE_SUFFIXES
-        beside = with_suffix(path, suffixes) if path.is_dir() else sorted(self.root.iterdir())
-        self._captions = [file for file in beside if file.suffix.lower() in suffixes]
+        beside = with_suffix(path, CAPTION_SUFFIXES) if path.is_dir() else sorted(self.root.iterdir())
+        self._captions = [file for file in beside if file.suffix.lower() in CAPTION_SUFFIXES]
         self._single = not path.is_dir()
         rates = []
         for file in self._videos[:: max(1, len(self._videos) // 16)]:
@@ -36,9 +35,10 @@ class VideoReader:
         return self._videos + self._captions
 
     def scan(self, columns: Sequence[str], cameras: Sequence[str]) -> Iterator[Episode | Problem]:
-        captions = Captions(self._videos, self._captions)
+        captions = Captions(self.root, self._videos, self._captions)
         # A table beside a single video rightly names others too.
-        yield from (problem for problem in captions.problems if not (self._single and problem.name))
+        own = ("", self._videos[0].name)
+        yield from (problem for problem in captions.problems if not self._single or problem.name in own)
         for found in in_threads(lambda path: list(self._episode(path, captions)), self._videos):
             yield from found
 
@@ -56,10 +56,13 @@ class VideoReader:
             yield Problem("HDR video is read without tone mapping, and looks pale", name)
         if is_cut:
             yield Problem("the video is cut short, and its start is used", name, f"{times[-1]:.1f} s")
-        spans = [
-            (int(times.searchsorted(start)), int(times.searchsorted(end)), text)
-            for start, end, text in captions.cues.get(path, [])
-        ]
-        texts, text_ids = spans_as_texts(spans, len(times), captions.whole.get(path, ""))
+        spans = []
+        for stretch in captions.stretches(path, float(times[-1] - times[0]) + 1 / self.contents.fps):
+            if isinstance(stretch, Problem):
+                yield stretch
+            else:
+                start, end, text = stretch
+                spans.append((int(times.searchsorted(start)), int(times.searchsorted(end)), text))
+        texts, text_ids = spans_as_texts(spans, len(times), captions.whole(path))
         clip = Clip("video", name, start=float(times[0]), step=0)
         yield Episode(name, len(times), {CAMERA: clip}, texts, text_ids, times=times - times[0])

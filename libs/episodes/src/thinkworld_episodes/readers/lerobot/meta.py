@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import is_lfs_pointer, json_records, parse_json, read_text, with_suffix
 from thinkworld_episodes.readers.contract import Column, Problem
-from thinkworld_episodes.writer import BOOKKEEPING
+from thinkworld_episodes.writer.tables import BOOKKEEPING
 
 CAMERA_PREFIXES = ("observation.images.", "observation.image.", "observation.", "images.")
 VERSIONS = ("v2.0", "v2.1", "v3.0")

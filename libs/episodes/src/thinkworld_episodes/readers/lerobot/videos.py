@@ -14,7 +14,7 @@ from thinkworld_episodes.media.video import Extent
 from thinkworld_episodes.readers.contract import Unusable
 from thinkworld_episodes.readers.lerobot.meta import Info
 from thinkworld_episodes.readers.video_checks import open_checked
-from thinkworld_episodes.writer import VIDEO_PATH as V3_TEMPLATE
+from thinkworld_episodes.writer.tables import VIDEO_PATH as V3_TEMPLATE
 
 V2_TEMPLATE = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 
