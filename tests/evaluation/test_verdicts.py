@@ -24,7 +24,7 @@ def test_holding_still(error, still, interval, changes, answer):
     fields |= {"channels": {"elbow": figures | {"recorded_jump": 3}}, "notes": [], "traces": []}
     verdict = action_verdict(OpenLoop(**figures, **fields | changes, difference_interval=interval))
     assert verdict.answer == answer
-    assert not still or "is 90, on elbow" in verdict.details[-1]
+    assert not still or "is 90, on elbow" in " ".join(verdict.details)
 
 
 @pytest.mark.parametrize(

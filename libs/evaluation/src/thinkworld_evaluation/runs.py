@@ -203,11 +203,16 @@ class StoredFile(Frozen):
             return None
         try:
             fields = run.read(cls.file_name)
-            return cls.model_validate({key: value for key, value in fields.items() if key != "version"})
+            version, found = fields.pop("version"), cls.model_validate(fields)
         except (InputError, ValidationError) as error:
             raise InputError(
                 f"{path} is damaged or of another version: compute it anew with `thinkworld report --again`."
             ) from error
+        return found.from_version_1() if version == 1 else found
+
+    def from_version_1(self) -> Self:
+        """Adjusts what a version 1 file held to what its fields mean now."""
+        return self
 
 
 def is_report(path: Path) -> bool:

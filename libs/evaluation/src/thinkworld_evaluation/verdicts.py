@@ -52,7 +52,7 @@ def verdicts(
         found.append(_data_verdict(problems))
     if results and results.get("notes"):
         found.append(
-            Verdict("Did training go as the recipe says?", "Not entirely", "unsure", results["notes"])
+            Verdict("What did training report?", _count(results["notes"], "note"), "unsure", results["notes"])
         )
     return found
 
@@ -86,6 +86,8 @@ def action_verdict(result: OpenLoop, best_error: float | None = None) -> Verdict
         f"The worst jump at a chunk's first step is {digits(channel.jump)}, on {name}. The worst that was recorded"
         f" there is {digits(channel.recorded_jump)}."
     )
+    if tone == "bad":
+        details.append("This policy is not ready for a robot: train for longer, or record more episodes.")
     if best_error is not None:
         details.append(
             f"These figures are of checkpoint/. The error of best/ is {digits(best_error)}, but it was chosen on"
@@ -104,7 +106,9 @@ def plan_verdict(analyses: Analyses, results: Mapping[str, Any]) -> Verdict:
             answer, tone = "Yes", "good"
         return Verdict(_PLAN, answer, tone, [_path_sentence("video", errors["after"], errors["no_motion"])])
     if analyses.table and not analyses.thinks:
-        reason = "This model writes no CoD. It learns to only from wrist poses: see `thinkworld inspect`."
+        reason = (
+            "This model writes no CoD, or planned wrist path. `thinkworld inspect` says what its data lacks."
+        )
     elif analyses.paths:
         reason = "No held-out window has measured wrist poses to compare with."
     else:
@@ -186,4 +190,8 @@ def _data_verdict(problems: Mapping[str, Sequence[str]]) -> Verdict:
     lines = [f"{source}: {line}" for source, own in problems.items() for line in own]
     if not lines:
         return Verdict(question, "Nothing", "good", ["The readers found no problem."])
-    return Verdict(question, "1 problem" if len(lines) == 1 else f"{len(lines):,} problems", "unsure", lines)
+    return Verdict(question, _count(lines, "problem"), "unsure", lines)
+
+
+def _count(lines: Sequence[str], noun: str) -> str:
+    return f"1 {noun}" if len(lines) == 1 else f"{len(lines):,} {noun}s"

@@ -85,8 +85,13 @@ def examine(
     if cods:
         figures = Figures(model, samples, cods, fields["windows"], target)
         attempt("Features and attention", figures.examples)
-        attempt("t-SNE", figures.states)
-        attempt("Wrist paths", figures.paths)
+        if model.manifest.thinks:
+            attempt("t-SNE", figures.states)
+            attempt("Wrist paths", figures.paths)
+        else:
+            left_out["t-SNE and wrist paths"] = (
+                "This model writes no CoD, because it was not trained on wrist poses."
+            )
     if METAWORLD in load_manifest(subject.policy).acts_for:
         if too_slow:
             left_out["Closed loop"] = "A model of this size needs a GPU for it."

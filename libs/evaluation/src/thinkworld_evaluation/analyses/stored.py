@@ -1,6 +1,6 @@
 """What `analyses.json` holds: all that the page shows of the analyses, so that writing it needs no model."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import Field
 
@@ -160,3 +160,16 @@ class Analyses(StoredFile):
     states: States | None = None
     paths: Paths | None = None
     rollouts: list[Rollout] = Field(default=[])
+
+    def from_version_1(self) -> Self:
+        # Version 1 told every robot's owner that it had no rollout in Meta-World.
+        left_out = {
+            what: why for what, why in self.left_out.items() if "does not act in Meta-World" not in why
+        }
+        notes = list(self.notes)
+        if self.paths:
+            notes.append(
+                "The wrist paths' errors were stored by version 0.2, which left out malformed CoDs and set no limit"
+                " on an error. `thinkworld report --again` computes them anew."
+            )
+        return self.model_copy(update={"left_out": left_out, "notes": notes})
