@@ -81,8 +81,8 @@ class RolloutRunner:
             steps += 1
             if frames:
                 frames.append(environment.video_frame())
-        film = np.stack(frames) if frames else None
-        return Rollout(task, episode, bool(success), steps, film, shift, environment.instruction)
+        video = np.stack(frames) if frames else None
+        return Rollout(task, episode, bool(success), steps, video, shift, environment.instruction)
 
     def close(self) -> None:
         self._environments.close()
