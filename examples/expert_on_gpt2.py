@@ -1,4 +1,4 @@
-"""The action expert on another transformer's cache: a frozen GPT-2 reads a command, and the expert draws it.
+"""The action expert on another transformer's KV cache: a frozen GPT-2 reads a command, and the expert draws it.
 
 The GPT-2 is tiny and untrained, so nothing is downloaded. Any model that returns a cache works the same way.
 """

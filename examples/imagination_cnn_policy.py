@@ -1,6 +1,6 @@
 """Future imagination as an auxiliary loss on a small CNN policy.
 
-A bar lies across the picture, and its colour says which way to push it. The policy predicts the push, and its
+A bar lies across the image, and its colour says which way to push it. The policy predicts the push, and its
 features must also predict the DINO features of the next frame.
 
 The DINO here is tiny and untrained, so nothing is downloaded. For real scenes, use
@@ -32,7 +32,7 @@ def draw(rows: Tensor, pushes: Tensor) -> Tensor:
 
 
 def transitions() -> tuple[Tensor, Tensor, Tensor]:
-    """Every (frame, push, next frame): red goes up, green goes down, and the picture wraps around."""
+    """Every (frame, push, next frame): red goes up, green goes down, and the image wraps around."""
     rows, pushes = torch.cartesian_prod(torch.arange(ROWS), torch.tensor([-1, 1])).T
     return draw(rows, pushes), pushes.float(), draw((rows + pushes) % ROWS, pushes)
 

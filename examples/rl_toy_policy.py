@@ -1,7 +1,7 @@
-"""cod-rl on a toy token policy, which learns where each prompt leads from pictures alone.
+"""cod-rl on a toy token policy, which learns where each prompt leads from images alone.
 
 A walker starts half-way along a corridor. The policy emits three moves, a fixed world model draws where they
-would end, and the reward compares that picture with the observed one. No move is ever labelled.
+would end, and the reward compares that image with the observed one. No move is ever labelled.
 """
 
 import copy
@@ -16,7 +16,7 @@ MOVES = 3  # Tokens 0, 1 and 2 step left, stay and step right.
 CELLS = 2 * MOVES + 1
 
 
-def picture(cell: Tensor) -> Tensor:
+def render(cell: Tensor) -> Tensor:
     """[...] -> [..., CELLS patches, 2 features]: a blurred walker on a plain background."""
     walker = (-((torch.arange(CELLS) - cell[..., None]) ** 2) / 8).exp()
     return torch.stack([walker, 1 - walker], dim=-1)
@@ -37,7 +37,7 @@ class Walker(nn.Module):
             mask=torch.ones_like(tokens, dtype=torch.bool),
             log_probs=moves.log_prob(tokens),
             well_formed=torch.ones(tokens.shape[:2], dtype=torch.bool),
-            imagined=picture(tokens.sum(dim=-1)),
+            imagined=render(tokens.sum(dim=-1)),
         )
 
     def log_probs(self, prompts: Tensor, candidates: Candidates) -> Tensor:
@@ -57,7 +57,7 @@ def main(updates: int = 60) -> tuple[float, float]:
     before = success(policy)
 
     prompts = torch.arange(CELLS).repeat(4)
-    future, current = picture(prompts), picture(torch.full_like(prompts, MOVES))
+    future, current = render(prompts), render(torch.full_like(prompts, MOVES))
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.1)
     for update in range(updates):
         loss, metrics = world_grpo_loss(policy, reference, prompts, future, current)

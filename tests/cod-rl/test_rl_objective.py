@@ -7,7 +7,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from cod_rl import GRPOConfig, advantages, grpo_loss, rl_loss, roll_out, rollout_loss, world_grpo_loss
+from cod_rl import (
+    GRPOConfig,
+    InputError,
+    advantages,
+    check_sampler,
+    grpo_loss,
+    penalize_malformed,
+    rl_loss,
+    roll_out,
+    rollout_loss,
+    world_grpo_loss,
+    world_reward,
+)
 
 ROOT = Path(__file__).parents[2]
 NO_KL = GRPOConfig(kl=0)
@@ -82,7 +94,7 @@ def test_micro_batches_through_the_phases_equal_the_whole_step(toy):
     torch.manual_seed(0)
     policy, reference, prompts = toy["Walker"](), toy["Walker"](), torch.arange(6)
     torch.nn.init.normal_(policy.logits)
-    future, current = toy["picture"](prompts), toy["picture"](prompts.flip(0))
+    future, current = toy["render"](prompts), toy["render"](prompts.flip(0))
     with torch.no_grad():
         drawn = policy.sample(prompts, 4)
     drawn.well_formed[0, 1] = False
@@ -104,7 +116,98 @@ def test_micro_batches_through_the_phases_equal_the_whole_step(toy):
         dataclasses.replace(drawn, well_formed=drawn.mask)
 
 
-def test_the_example_learns_from_pictures_alone(toy):
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_what_is_masked_out_reaches_no_reward_loss_or_gradient(poison):
+    torch.manual_seed(0)
+    features, scores = torch.randn(2, 5, 6, 4), -torch.rand(3, 2, 3, 4)
+    valid, mask = torch.arange(6) < torch.tensor([[4], [0]]), torch.arange(4) < torch.tensor([[4], [2], [0]])
+    mask, extra = mask.expand(2, 3, 4), torch.zeros(2, 3)
+
+    def results():
+        rewards = world_reward(features[:, :3], features[:, 3], features[:, 4], valid)
+        log_probs = scores[0].clone().requires_grad_()
+        loss, metrics = grpo_loss(log_probs, scores[1], scores[2], advantages(rewards) + extra, mask)
+        return rewards, loss, metrics, torch.autograd.grad(loss, log_probs)
+
+    clean = results()
+    features.transpose(1, 2)[~valid] = scores[:, ~mask] = extra[:, 2] = poison
+    torch.testing.assert_close(results(), clean, atol=0, rtol=0)
+    penalised = penalize_malformed(torch.tensor([[0.5, poison]]), torch.tensor([[True, False]]))
+    assert penalised.tolist() == [[0.5, pytest.approx(0.45)]]
+
+
+def test_any_reward_takes_the_world_rewards_place(toy):
+    policy, prompts = toy["Walker"](), torch.arange(3)
+    future, current = toy["render"](prompts), toy["render"](prompts.flip(0))
+
+    def rollout(valid=None, **options):
+        torch.manual_seed(0)
+        return roll_out(policy, None, prompts, future, current, NO_KL, valid, **options)
+
+    def distance(imagined, future, current):
+        return -(imagined - future[:, None]).square().sum(dim=(2, 3))
+
+    own = rollout(torch.tensor([True, False, True]), reward_fn=distance)
+    expected = distance(own.candidates.imagined, future, current) * torch.tensor([[1], [0], [1]])
+    assert torch.equal(own.rewards, expected)
+    patches = torch.arange(7) < torch.tensor([[7], [3], [0]])
+    expected = world_reward(own.candidates.imagined, future, current, patches)
+    assert torch.equal(rollout(patches).rewards, expected)
+    assert torch.equal(rollout(patches, reward_fn=world_reward).rewards, expected)
+    with pytest.raises(InputError, match=r"returned \[3\].*\[3, 4\]"):
+        rollout(reward_fn=lambda *_: torch.zeros(3))
+
+
+def sample_and_score(logits, sampler_logits):
+    sampler = torch.distributions.Categorical(logits=sampler_logits)
+    tokens = sampler.sample()
+    scores = torch.distributions.Categorical(logits=logits).log_prob(tokens)
+    return scores, sampler.log_prob(tokens), torch.ones_like(tokens, dtype=torch.bool)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x / 0.7,
+        lambda x: x / 1.5,
+        lambda x: x.masked_fill(x < x.topk(50).values[..., -1:], -torch.inf),
+        lambda x: x.roll(1, dims=2),
+    ],
+    ids=["cold", "hot", "top-k", "shifted"],
+)
+def test_another_distribution_is_refused(mistake):
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(4, 4, 32, 500)
+    with pytest.raises(ValueError, match="more than rounding"):
+        check_sampler(*sample_and_score(logits, mistake(logits)))
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 30, 2000])
+def test_bf16_rounding_and_a_rare_outlier_never_stop_a_run(tokens):
+    torch.manual_seed(0)
+    for _ in range(min(200, 4000 // tokens)):
+        logits = 20 + 2 * torch.randn(1, 4, tokens, 20)  # BF16 rounds these to eighths.
+        first, second = ((logits + 0.03 * torch.randn_like(logits)).bfloat16().float() for _ in range(2))
+        scores, sampled, mask = sample_and_score(first, second)
+        scores[0, 0, 0] -= 5
+        check_sampler(scores, sampled, mask)
+
+
+def test_a_rollout_is_checked_once_and_only_on_policy(toy):
+    torch.manual_seed(0)
+    policy, prompts = toy["Walker"](), torch.arange(7).repeat(4)
+    seen, unseen = (
+        roll_out(policy, None, prompts, *toy["render"](prompts).expand(2, -1, -1, -1)) for _ in "ab"
+    )
+    rollout_loss(policy, prompts, seen, seen.rewards, NO_KL)
+    torch.nn.init.normal_(policy.logits, std=2)
+    assert rollout_loss(policy, prompts, seen, seen.rewards, NO_KL).metrics["clipped_share"] > 0
+    with pytest.raises(ValueError, match="on_policy=False"):
+        rollout_loss(policy, prompts, unseen, unseen.rewards, NO_KL)
+    assert rollout_loss(policy, prompts, unseen, unseen.rewards, NO_KL, on_policy=False).loss.isfinite()
+
+
+def test_the_example_learns_from_images_alone(toy):
     before, after = toy["main"]()
     assert before < 0.2 and after > 0.8
 
@@ -114,3 +217,4 @@ def test_the_readme_runs():
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "libs/cod-rl/README.md").read_text(), re.S):
         exec(code, names)
     assert names["log_probs"].grad.any()
+    assert names["metrics"]["reward"] < -1 and names["metrics"]["sampler_gap"] < 1e-5

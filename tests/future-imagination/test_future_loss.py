@@ -110,3 +110,18 @@ def test_pca_colors_of_wide_maps_are_exact_and_leave_the_global_generator_alone(
     assert all(abs(np.corrcoef(picture[..., i].flatten(), scores[:, i])[0, 1]) > 0.995 for i in range(3))
     torch.manual_seed(1)
     assert torch.equal(pca_colors(features)[0], picture)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 3e38])
+@pytest.mark.parametrize("valid", [[True, False], [[True, False, True], [False, False, True]]])
+def test_what_is_masked_out_reaches_no_loss_gradient_or_metric(poison, valid):
+    maps, valid = torch.randn(3, 2, 3, 8, generator=torch.Generator().manual_seed(0)), torch.tensor(valid)
+
+    def results():
+        predicted = maps[0].clone().requires_grad_()
+        loss = future_loss(predicted, maps[1], valid)
+        return loss, torch.autograd.grad(loss, predicted), feature_metrics(*maps, valid)
+
+    clean = results()
+    maps[:, ~valid] = poison
+    torch.testing.assert_close(results(), clean, atol=0, rtol=0)

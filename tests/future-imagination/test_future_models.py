@@ -1,7 +1,10 @@
+import copy
 import json
 import re
 import runpy
+import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -11,7 +14,14 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch.nn import functional as F
 
-from future_imagination import DinoTarget, FutureHead, ImaginationConfig, TargetConfig
+from future_imagination import (
+    CachedTarget,
+    DinoTarget,
+    FutureHead,
+    ImaginationConfig,
+    InputError,
+    TargetConfig,
+)
 
 ROOT = Path(__file__).parents[2]
 SMALL = ImaginationConfig(queries=3, input_width=10, width=8, layers=2, heads=2, patches=4, feature_width=6)
@@ -64,14 +74,83 @@ def test_target_stays_frozen_inside_a_training_parent():
     torch.nn.Sequential(target).train()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(target(images), expected)
-    assert not any(weight.requires_grad for weight in target.parameters())
+    assert not any(weight.requires_grad for weight in target.model.parameters())
+
+
+def host_of(target):
+    return torch.nn.ModuleDict({"act": torch.nn.Linear(2, 2), "target": target})
+
+
+def test_a_host_moves_the_target_but_neither_trains_nor_saves_it():
+    host, images = host_of(tiny_target()), frames(1, 3, 16, 16)
+    expected = host.target(images)
+    assert list(host.state_dict()) == list(dict(host.named_parameters())) == ["act.weight", "act.bias"]
+    host.requires_grad_().train().to_empty(device="cpu")
+    assert torch.equal(host.target(images), expected)
+    assert not any(weight.requires_grad for weight in host.target.model.parameters())
+    moved = copy.deepcopy(host).to("meta", torch.bfloat16)
+    assert (moved.target.model.device.type, moved.target.model.dtype) == ("meta", torch.bfloat16)
+    assert (host.target.model.device.type, host.target.model.dtype) == ("cpu", torch.float32)
+
+
+def test_a_hosts_checkpoint_that_holds_the_target_still_loads():
+    old, images = tiny_target(), frames(1, 3, 16, 16)
+    torch.nn.init.normal_(old.model.embeddings.cls_token)
+    saved = host_of(torch.nn.ModuleDict({"model": old.model})).state_dict()
+    host = host_of(tiny_target())
+    host.load_state_dict(saved)
+    assert torch.equal(host.target(images), old(images))
+    assert any(name.startswith("target.model.") for name in saved)
+    host.load_state_dict(host.state_dict())
+
+
+def test_lerobots_float_images_give_the_same_features():
+    target, images = tiny_target(), frames(2, 3, 20, 36)
+    assert torch.equal(target(images / 255), target(images))
+    assert torch.equal(target([images[0].double() / 255, images[1]]), target(list(images)))
+    torch.testing.assert_close(target((images / 255).half()), target(images), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(("gain", "offset"), [(255, 0), (2, -1), (4.4, -2), (1, torch.nan)])
+def test_floats_in_another_range_are_refused(gain, offset):
+    with pytest.raises(InputError, match="from 0 to 1"):
+        tiny_target()(frames(1, 3, 16, 16) / 255 * gain + offset)
+
+
+def test_the_cache_encodes_a_frame_once_until_it_is_full():
+    config = TargetConfig(image_size=16, random_init=DINOV3)
+    cached, images, seen = CachedTarget(config, megabytes=2 * 4 * 16 * 4 / 2**20), frames(4, 3, 16, 16), []
+    assert cached([]).shape == (0, 4, 16) and "encoder" not in vars(cached)
+    cached.encoder.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0]))
+    batch = [SimpleNamespace(pixels=x, id=key) for x, key in zip(images, (None, "a", "b", "c"), strict=True)]
+    first = cached(batch)
+    torch.testing.assert_close(first, DinoTarget(config)(images))
+    seen.clear()
+    assert torch.equal(cached(batch[::-1]), first.flip(0))
+    # There is room for two. The frame with no id and the one that came too late are encoded again.
+    assert [any(image.equal(other) for other in seen) for image in images] == [True, False, False, True]
+
+
+def test_a_cached_model_loads_without_asking_the_hub(tmp_path, monkeypatch):
+    original, images = tiny_target(DINOV2), frames(1, 3, 16, 16)
+    repository = tmp_path / "models--lab--dino"
+    original.model.save_pretrained(repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the network was used"))
+    target = DinoTarget(TargetConfig(model="lab/dino", image_size=16))
+    assert torch.equal(target(images), original(images))
+    target.save_pretrained(tmp_path / "saved")
+    assert "snapshots" not in (tmp_path / "saved/config.json").read_text()
 
 
 def test_random_weights_are_fixed_and_leave_the_global_generator_alone():
     first = tiny_target()
     torch.manual_seed(123)
     state = torch.get_rng_state()
-    torch.testing.assert_close(tiny_target().state_dict(), first.state_dict(), atol=0, rtol=0)
+    torch.testing.assert_close(tiny_target().model.state_dict(), first.model.state_dict(), atol=0, rtol=0)
     assert torch.equal(torch.get_rng_state(), state)
 
 
@@ -91,7 +170,8 @@ def test_a_batch_of_large_frames_gives_each_frames_own_features():
 @pytest.mark.parametrize(
     "images",
     [
-        frames(1, 3, 16, 16) / 255,
+        frames(1, 3, 16, 16).long(),
+        frames(1, 16, 16, 3) / 255,
         frames(1, 16, 16, 3),
         frames(3, 16, 16),
         frames(1, 3, 0, 16),
@@ -154,7 +234,7 @@ def test_a_gated_model_gets_one_line(monkeypatch):
 )
 def test_round_trip(build, inputs, tmp_path):
     module = build().eval()
-    for weight in module.parameters():
+    for weight in getattr(module, "model", module).parameters():
         torch.nn.init.normal_(weight)
     module.save_pretrained(tmp_path)
     loaded = type(module).from_pretrained(tmp_path)

@@ -24,6 +24,8 @@ class RewardConfig(BaseModel):
 
 
 class GRPOConfig(BaseModel):
+    """The group size and the constants of the objective."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     group_size: int = Field(default=4, ge=2)

@@ -38,10 +38,18 @@ def _valid_patches(valid: Tensor | None, future: Tensor) -> Tensor:
 def motion_weights(
     future: Tensor, current: Tensor, valid: Tensor | None = None, config: RewardConfig = PAPER.reward
 ) -> Tensor:
-    """Two [B, P, D] feature maps -> w [B, P], from each patch's change 1 - cos(current, future).
+    """Weigh each patch by how much it changed, 1 - cos(current, future).
 
-    w is 0.2 up to a sample's median change and rises linearly to 1 at its 90th percentile. It is 1 throughout
-    a nearly static scene, and 0 on invalid patches.
+    The weight is 0.2 up to a sample's median change, and rises linearly to 1 at its 90th percentile.
+
+    Args:
+        future: [B, P, D] patch features of the later frames.
+        current: [B, P, D] patch features of the earlier frames.
+        valid: Bool [B] or [B, P], true where a future was observed.
+        config: The least weight and the two quantiles.
+
+    Returns:
+        FP32 [B, P]. It is 1 throughout a nearly static scene, and 0 on invalid patches.
     """
     check_axes("future", future, "batch", "patches", "features")
     check_shape("current", current, future.shape)
@@ -64,10 +72,23 @@ def world_reward(
     valid: Tensor | None = None,
     config: RewardConfig = PAPER.reward,
 ) -> Tensor:
-    """r = (mean(s) + sum(w s) / sum(w)) / 2 over valid patches, with s = cos(imagined, future).
+    """Reward each candidate by how well it imagined the future: r = (mean(s) + sum(w s) / sum(w)) / 2.
 
-    [B, K, P, D], [B, P, D], [B, P, D] -> FP32 [B, K]. `valid` is bool [B] or [B, P]; a sample with no valid
-    patch scores 0 for every candidate.
+    s = cos(imagined, future) for each valid patch, and w is `motion_weights`.
+
+    Example:
+        >>> world_reward(future[:, None], future, current)  # a perfect guess
+        tensor([[1.]])
+
+    Args:
+        imagined: [B, K, P, D] patch features, of K candidates for each of B prompts.
+        future: [B, P, D] patch features of the frames that were observed later.
+        current: [B, P, D] patch features of the frames in the prompts.
+        valid: Bool [B] or [B, P], true where a future was observed. The rest is ignored, even NaN.
+        config: The constants of w.
+
+    Returns:
+        FP32 [B, K], from -1 to 1. A sample with no valid patch scores 0 for every candidate.
     """
     check_axes("imagined", imagined, "batch", "candidates", "patches", "features")
     check_shape("future", future, (len(imagined), *imagined.shape[2:]))
@@ -81,13 +102,19 @@ def world_reward(
 def penalize_malformed(
     rewards: Tensor, well_formed: Tensor, margin: float = PAPER.malformed_margin
 ) -> Tensor:
-    """Give each malformed candidate `margin` less than the lowest similarity in its group. [B, K] -> [B, K].
+    """Give each malformed candidate `margin` less than the lowest reward in its group.
 
-    The malformed candidates' own similarities count towards the lowest, unless they are NaN, which is how to
-    say that no future was imagined for one.
+    Args:
+        rewards: [B, K]. A malformed candidate's own reward counts towards the lowest, unless it is NaN or infinite,
+            which is how to say that no future was imagined for it.
+        well_formed: Bool [B, K].
+        margin: In the reward's units.
+
+    Returns:
+        FP32 [B, K].
     """
     check_axes("rewards", rewards, "batch", "candidates")
     check_mask("well_formed", well_formed, rewards.shape)
     rewards = rewards.float()
-    lowest = torch.where(rewards.isnan(), torch.inf, rewards).amin(dim=1, keepdim=True)
+    lowest = torch.where(rewards.isfinite(), rewards, torch.inf).amin(dim=1, keepdim=True)
     return torch.where(well_formed, rewards, lowest.nan_to_num(posinf=0.0) - margin)

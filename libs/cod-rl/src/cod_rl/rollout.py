@@ -1,6 +1,6 @@
 """A GRPO step through the policy protocol: roll out and score, standardise, then take the loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cod_rl.advantage import Gather, advantages, flat_share
+from cod_rl.agreement import check_sampler
 from cod_rl.config import PAPER, GRPOConfig
 from cod_rl.errors import InputError
 from cod_rl.grpo import GRPOResult, grpo_loss
@@ -18,7 +19,7 @@ from cod_rl.shapes import check_mask
 Prompts = TypeVar("Prompts")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rollout:
     """The candidates sampled for a batch of prompts, with their rewards."""
 
@@ -27,6 +28,8 @@ class Rollout:
     """[B, K], after the penalty for malformed candidates."""
     reference_log_probs: Tensor | None
     """[B, K, T] under the reference policy, if there is one."""
+    scored: bool = field(default=False, init=False, compare=False)
+    """Whether `rollout_loss` has seen it. From then on, the policy may have been updated."""
 
     @property
     def metrics(self) -> dict[str, Tensor]:
@@ -100,6 +103,8 @@ def rollout_loss(
     rollout: Rollout,
     advantages: Tensor,
     config: GRPOConfig = PAPER,
+    *,
+    on_policy: bool = True,
 ) -> GRPOResult:
     """Score a rollout's tokens with the policy, and take the GRPO loss.
 
@@ -109,12 +114,17 @@ def rollout_loss(
         rollout: What `roll_out` returned.
         advantages: [B, K], from `advantages`.
         config: The objective's constants.
+        on_policy: A rollout's first loss runs `check_sampler`, which waits for the device. Pass False to skip it,
+            as you must if the policy has been updated since `roll_out`.
 
     Returns:
         The scalar loss, with the metrics of the rollout and of `grpo_loss`.
     """
     candidates = rollout.candidates
     log_probs = policy.log_probs(prompts, candidates)
+    if on_policy and not rollout.scored:
+        check_sampler(log_probs, candidates.log_probs, candidates.mask)
+    rollout.scored = True
     loss, metrics = grpo_loss(
         log_probs, candidates.log_probs, rollout.reference_log_probs, advantages, candidates.mask, config
     )

@@ -1,6 +1,6 @@
 """Future queries, a decoder and a frozen DINO target: imagine the next second in feature space."""
 
-from future_imagination.cache import CachedTarget
+from future_imagination.cache import CachedTarget, Frame
 from future_imagination.errors import InputError
 from future_imagination.head import FutureHead, ImaginationConfig
 from future_imagination.loss import LossConfig, future_loss
@@ -12,6 +12,7 @@ __all__ = [
     "CachedTarget",
     "DinoTarget",
     "FeatureMetrics",
+    "Frame",
     "FutureHead",
     "ImaginationConfig",
     "InputError",

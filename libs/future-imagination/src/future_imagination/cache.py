@@ -17,7 +17,7 @@ class Frame(Protocol):
 
     @property
     def pixels(self) -> Tensor:
-        """uint8 `[3, height, width]`."""
+        """RGB `[3, height, width]`: uint8, or floats from 0 to 1."""
 
     @property
     def id(self) -> Hashable:
@@ -26,6 +26,12 @@ class Frame(Protocol):
 
 class CachedTarget:
     """Loads the encoder when it is first needed, and keeps the features of frames until the cache is full.
+
+    A frame's features do not depend on what is cached, so a resumed run repeats the original.
+
+    Example:
+        >>> target = CachedTarget(TargetConfig(), "cuda", torch.bfloat16, megabytes=2000)
+        >>> future = target([SimpleNamespace(pixels=image, id=(episode, frame))])
 
     Args:
         config: The encoder.
@@ -47,10 +53,13 @@ class CachedTarget:
 
     @cached_property
     def encoder(self) -> DinoTarget:
+        """The DINO itself."""
         return DinoTarget(self.config).to(self._device, self._dtype)
 
     def __call__(self, frames: Sequence[Frame]) -> Tensor:
         """Returns the frames' features, FP32 `[frames, patches, features]`."""
+        if not frames:
+            return torch.zeros(0, *self.config.shape(), device=self._device)
         maps = {i: self._features[frame.id] for i, frame in enumerate(frames) if frame.id in self._features}
         if missing := [i for i in range(len(frames)) if i not in maps]:
             cacheable = self._enabled and any(frame.id is not None for frame in frames)

@@ -34,10 +34,14 @@ class ImaginationConfig(BaseModel):
 
 
 class FutureHead(nn.Module):
-    """Append `queries` [queries, input_width] to a model's input, then pass their output states here.
+    """Decodes the hidden states of learned queries into a map of future patch features.
 
     A two-layer MLP maps the states to the decoder's width. One learned slot per patch then reads them through
     pre-norm layers of self-attention, cross-attention and an MLP.
+
+    Example:
+        >>> inputs = torch.cat([embeddings, head.queries.expand(len(embeddings), -1, -1)], dim=1)
+        >>> imagined = head(model(inputs)[:, -head.config.queries :])
     """
 
     def __init__(self, config: ImaginationConfig | None = None) -> None:
@@ -69,7 +73,14 @@ class FutureHead(nn.Module):
         self.output = nn.Sequential(nn.LayerNorm(config.width), nn.Linear(config.width, config.feature_width))
 
     def forward(self, query_states: Tensor) -> Tensor:
-        """[B, queries, input_width] of any float dtype -> [B, patches, feature_width], not normalised."""
+        """Imagine the future's patch features.
+
+        Args:
+            query_states: [B, queries, input_width] of any float dtype, the model's output at the queries' positions.
+
+        Returns:
+            [B, patches, feature_width] in the head's dtype, not normalised.
+        """
         if query_states.shape[1:] != self.queries.shape:
             raise ValueError(
                 f"query_states must be [batch, {self.config.queries}, {self.config.input_width}], not "
@@ -82,6 +93,7 @@ class FutureHead(nn.Module):
         return self.output(hidden)
 
     def save_pretrained(self, folder: Source) -> None:
+        """Write `config.json` and `model.safetensors` into `folder`, which must hold no other model."""
         storage.save(folder, _FORMAT, self.config, self)
 
     @classmethod

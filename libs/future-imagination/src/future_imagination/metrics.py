@@ -10,6 +10,8 @@ from future_imagination.features import check_maps, valid_patches
 
 
 class FeatureMetrics(NamedTuple):
+    """Cosine similarities between imagined and observed patch features."""
+
     cosine: Tensor
     """The mean over all patches."""
     motion_cosine: Tensor
@@ -20,10 +22,21 @@ class FeatureMetrics(NamedTuple):
 def feature_metrics(
     predicted: Tensor, future: Tensor, current: Tensor, valid: Tensor | None = None
 ) -> FeatureMetrics:
-    """Three [B, P, D] maps -> two FP32 scalars, which are NaN if nothing is valid.
+    """Measure cos(predicted, future) over all patches, and over the quarter that changed most.
 
-    A patch's change is 1 - cos(current, future), and the quarter is rounded up. Pass `current` as the
-    prediction to score the baseline that expects nothing to move.
+    A patch's change is 1 - cos(current, future), and the quarter is rounded up.
+
+    Example:
+        >>> baseline = feature_metrics(current, future, current)  # the score for expecting nothing to move
+
+    Args:
+        predicted: [B, P, D] imagined patch features.
+        future: [B, P, D] patch features of the later frames.
+        current: [B, P, D] patch features of the earlier frames.
+        valid: Bool [B] or [B, P], true where a future was observed. The rest is ignored, even NaN.
+
+    Returns:
+        Two FP32 scalars, which are NaN if nothing is valid.
     """
     check_maps(predicted=predicted, future=future, current=current)
     keep = valid_patches(valid, future)

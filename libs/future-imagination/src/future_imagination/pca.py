@@ -1,4 +1,4 @@
-"""Pictures of feature maps."""
+"""Images of feature maps."""
 
 import math
 
@@ -16,10 +16,15 @@ _DIRECTIONS, _ITERATIONS = 16, 6
 
 @torch.no_grad()
 def pca_colors(*feature_maps: Tensor) -> tuple[Tensor, ...]:
-    """Each [..., P, D] map -> uint8 RGB [..., side, side, 3] on the CPU, where P = side * side.
+    """Colour feature maps by the first three principal components of all of them together.
 
-    The colours are the first three principal components of all the maps together, so equal features look the
-    same in every picture. Patches are L2-normalised first, as the loss sees them.
+    Equal features look the same in every image. Patches are L2-normalised first, as the loss sees them.
+
+    Args:
+        *feature_maps: Each [..., P, D], where P = side * side.
+
+    Returns:
+        For each map, uint8 RGB [..., side, side, 3] on the CPU.
     """
     shapes = [list(features.shape) for features in feature_maps]
     if not shapes or any(

@@ -1,7 +1,7 @@
 """The frozen DINO encoder that turns an observed frame into the features to imagine."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,10 +9,10 @@ import torch
 from pydantic import BaseModel, ConfigDict, PositiveInt
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from future_imagination import storage
 from future_imagination.errors import InputError
+from future_imagination.images import resize
 from future_imagination.storage import Source
 
 _FORMAT = "dino-target"
@@ -21,16 +21,18 @@ _PAPER_MODEL = "facebook/dinov3-vith16plus-pretrain-lvd1689m"
 _PAPER_PATCH_SIZE, _PAPER_WIDTH = 16, 1280
 _MODEL_TYPES = ("dinov2", "dinov2_with_registers", "dinov3_vit")
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-# Frames are resized a few at a time: as floats, a whole batch of large ones would dwarf the features.
-_VALUES_PER_RESIZE = 1 << 22
 
 
 class TargetShape(NamedTuple):
+    """The size of one image's feature map."""
+
     patches: int
     feature_width: int
 
 
 class TargetConfig(BaseModel):
+    """Which DINO gives the features to imagine, and at what image size."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str = _PAPER_MODEL
@@ -53,7 +55,16 @@ class _Saved(BaseModel):
 
 
 class DinoTarget(nn.Module):
-    """Frames -> final-layer patch features. Frozen, and in eval mode whatever its parent module is in."""
+    """A frozen DINO that turns images into final-layer patch features.
+
+    As an attribute of your model it follows `.to()`, but it stays in eval mode and out of that model's
+    `parameters()` and `state_dict()`. Its weights are those of `self.model`.
+
+    Example:
+        >>> target = DinoTarget(TargetConfig(model="facebook/dinov2-small", image_size=196))
+        >>> target(batch["observation.images.top"]).shape
+        torch.Size([8, 196, 384])
+    """
 
     def __init__(self, config: TargetConfig | None = None) -> None:
         super().__init__()
@@ -62,28 +73,42 @@ class DinoTarget(nn.Module):
         self.patches, self.feature_width = _shape(
             config.image_size, architecture.patch_size, architecture.hidden_size
         )
-        self.model = _pretrained(config.model) if config.random_init is None else _random(architecture)
-        self.requires_grad_(False).eval()
+        model = _pretrained(config.model) if config.random_init is None else _random(architecture)
+        # In a tuple, torch does not register it as a submodule. In training mode DINOv3 jitters its positions.
+        self._unregistered = (model.requires_grad_(False).eval(),)
+        self.register_load_state_dict_pre_hook(_load_registered_weights)
+        self.eval()
+
+    @property
+    def model(self) -> Any:
+        """The transformers model."""
+        return self._unregistered[0]
 
     def train(self, mode: bool = True) -> Self:
-        # In training mode DINOv3 jitters its positions, which would make the target random.
         return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # A parent's `.to()` reaches its children only through here. Just the device and the dtype are followed:
+        # the parent's checkpoint could not refill weights that its `to_empty()` had wiped.
+        moved = fn(next(self.model.parameters()).new_empty(0))
+        self.model.to(moved.device, moved.dtype)
+        return self
 
     @torch.no_grad()
     def forward(self, images: Tensor | Sequence[Tensor]) -> Tensor:
-        """uint8 RGB [B, 3, H, W], or a list of [3, H, W] of any sizes -> FP32 [B, patches, feature_width].
+        """Encode images. Each is resized straight to a square with no crop, so every part of the scene has a patch.
 
-        Frames are resized straight to a square with no crop, so every part of the scene has a patch.
+        Args:
+            images: RGB [B, 3, H, W], or a list of [3, H, W] of any sizes, on any device. Either uint8, or floats
+                from 0 to 1 as LeRobot's datasets give them.
+
+        Returns:
+            FP32 [B, patches, feature_width], on the target's device.
         """
         weight = next(self.model.parameters())
         if len(images) == 0:
             return weight.new_zeros(0, self.patches, self.feature_width, dtype=torch.float32)
-        size = (self.config.image_size, self.config.image_size)
-        resized = [
-            F.interpolate(frames.to(weight.device).float(), size, mode="bilinear", antialias=True)
-            for frames in _batches(images)
-        ]
-        pixels = torch.cat(resized) / 255
+        pixels = resize(images, self.config.image_size, weight.device)
         mean, std = pixels.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
         # Under a caller's autocast, cached and fresh targets would differ.
         with torch.autocast(weight.device.type, enabled=False):
@@ -110,21 +135,11 @@ class DinoTarget(nn.Module):
         return target
 
 
-def _batches(images: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    for frame in images[:1] if isinstance(images, Tensor) else images:
-        if not isinstance(frame, Tensor):
-            raise ValueError(
-                f"images must be uint8 RGB tensors, not {type(frame).__name__}: "
-                "convert each with torch.tensor(numpy.array(frame)).permute(2, 0, 1)"
-            )
-        if frame.dtype != torch.uint8 or frame.ndim != 3 or len(frame) != 3 or frame.numel() == 0:
-            raise ValueError(
-                "images must be uint8 RGB, [batch, 3, height, width] or a list of [3, height, width], not "
-                f"frames of {frame.dtype} {list(frame.shape)}: pass raw frames with the channels first"
-            )
-    if isinstance(images, Tensor):
-        return images.split(1 + _VALUES_PER_RESIZE // images[0].numel())
-    return [frame[None] for frame in images]
+def _load_registered_weights(target: DinoTarget, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Take the DINO's weights out of a parent's checkpoint, which held them up to version 0.2."""
+    start = prefix + "model."
+    if names := [name for name in state_dict if name.startswith(start)]:
+        target.model.load_state_dict({name.removeprefix(start): state_dict.pop(name) for name in names})
 
 
 def _shape(image_size: int, patch_size: int, width: int) -> TargetShape:
@@ -149,7 +164,7 @@ def _architecture(config: TargetConfig) -> Any:
     fields = config.random_init
     if fields is None:
         with _one_line_errors(config.model):
-            fields, _ = PreTrainedConfig.get_config_dict(config.model)
+            fields, _ = PreTrainedConfig.get_config_dict(_cache_first(config.model, "config.json"))
     if fields.get("model_type") not in _MODEL_TYPES:
         raise InputError(
             f"{config.model if config.random_init is None else 'random_init'} has model_type "
@@ -165,11 +180,31 @@ def _pretrained(name: str) -> Any:
 
     with _one_line_errors(name):
         model, report = AutoModel.from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            _cache_first(name, "config.json", "model.safetensors"),
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     if report["missing_keys"]:
         raise InputError(f"{name} lacks the weight {min(report['missing_keys'])}: copy or download it again")
     return model
+
+
+def _cache_first(name: str, *files: str) -> str:
+    """The folder in the hub's cache that holds these files of a model, or else its name.
+
+    Given a hub id, transformers asks the hub even with `local_files_only`, and offline it retries for half a minute.
+    """
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    if not Path(name).exists():
+        with suppress(HFValidationError):
+            paths = [try_to_load_from_cache(name, file) for file in files]
+            if all(isinstance(path, str) for path in paths):
+                return str(Path(paths[0]).parent)
+    return name
 
 
 def _random(architecture: Any) -> Any:
