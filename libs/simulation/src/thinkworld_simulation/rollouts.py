@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from thinkworld_episodes import InputError
-from thinkworld_episodes.types import Image, Observation
+from thinkworld_episodes.types import Image, Observation, default_execute_steps
 from thinkworld_simulation.environment import Environment, Stream, World, generator
 from thinkworld_simulation.scores import Rollout
 from thinkworld_simulation.shifts import Shift
@@ -58,7 +58,7 @@ class RolloutRunner:
             )
         if not np.isfinite(chunk).all():
             raise InputError("the policy returned NaN or infinite actions; check whether training diverged")
-        return chunk[: self._execute_steps or max(1, len(chunk) // 2)]
+        return chunk[: self._execute_steps or default_execute_steps(len(chunk))]
 
     def run(self, shift: Shift, task: str, episode: int) -> Rollout:
         self._policy.reset()
