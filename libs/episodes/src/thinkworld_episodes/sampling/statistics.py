@@ -144,7 +144,7 @@ def _pooled_range(sources: Sequence[Source], field: Field, fraction: float) -> R
             limits = (known.low, known.high), (own.low, own.high)
             check_same_units(limits, (witness.name, source.name), channel_names(source, field))
     low, high, still, counts = map(np.array, zip(*ranges, strict=True))
-    return Range(low.min(axis=0), high.max(axis=0), still.all(axis=0), counts.sum(axis=0))
+    return Range(low.min(axis=0), high.max(axis=0), still.min(axis=0), counts.sum(axis=0))
 
 
 def _is_noise(limits: Range) -> NDArray[np.bool_]:
