@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkworld_episodes import Embodiment, InputError, Observation, Scale, Statistics
+from thinkworld_episodes import ActionChannel, Embodiment, InputError, Observation, Scale, Statistics
 from thinkworld_policy import Policy, save_model
 from thinkworld_policy.serving import EpisodeReport, ServerConfig, run_episode, serve
 
@@ -240,7 +240,7 @@ def test_bad_settings_are_refused(options):
         ({"max_move": 0}, "must be positive"),
         ({"max_move": math.nan}, "must be positive"),
         ({"max_move": {"wrist": 1}}, "the actions are"),
-        ({"max_move": 1}, "where they start"),
+        ({"max_move": 1}, "positions or deltas"),
         ({"instruction": "Go."}, "its own instruction"),
     ],
 )
@@ -267,12 +267,13 @@ class Follower:
         return action
 
 
-def follow(robot, target=(30, 11), steps=3, embodiment=None, **options):
+def follow(robot, target=(30, 11), steps=3, embodiment=None, channels=(), **options):
     """Runs a policy that always asks for `target`, and gives the observations that it got."""
     names, seen = ("elbow.pos", "gripper.pos"), []
     fields = {"cameras": ("front",), "state_names": names, "action_names": names, "control": "absolute joint"}
     policy = SimpleNamespace(
         embodiment=Embodiment(name="so101", setup="", fps=4, **fields | (embodiment or {})),
+        action_channels=channels,
         reset=lambda: None,
         infer=lambda observation: seen.append(observation) or np.resize(np.float32(target), (4, 2)),
     )
@@ -354,13 +355,21 @@ def test_a_robot_set_to_another_unit_is_refused(config, fits):
         ("absolute joint", 20, [[0, 30], [20, 50], [30, 60]]),
         ("absolute joint", {"elbow.pos": 2}, [[-18, 60], [-16, 60], [-14, 60]]),
         ("delta joint", 2, [[2, 60]] * 3),
-        ("joint velocity", {"gripper.pos": 5}, [[30, 5]] * 3),
+        ("joint velocity", {"elbow.pos": 5}, [[5, 60]] * 3),
     ],
 )
 def test_moves_are_capped_from_the_measured_state_on(control, max_move, sent):
     robot = Follower()
     follow(robot, (30, 60), embodiment={"control": control}, max_move=max_move)
     assert robot.sent == sent
+
+
+def test_the_kinds_that_training_found_decide_how_a_channel_is_capped():
+    robot, channels = Follower(), (ActionChannel(kind="delta"), ActionChannel(kind="position", state=1))
+    follow(robot, (30, 60), embodiment={"control": None}, channels=channels, max_move=2)
+    assert robot.sent == [[2, 12], [2, 14], [2, 16]]
+    with pytest.raises(InputError, match="positions or deltas"):
+        follow(robot, embodiment={"control": None}, max_move=2)
 
 
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)

@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync import server as sync_server
 from websockets.sync.client import connect
 
-from thinkworld_episodes import InputError
+from thinkworld_episodes import ActionChannel, InputError
 from thinkworld_policy import Policy, save_model
 from thinkworld_policy.checkpoint.manifest import StageRecord
 from thinkworld_policy.serving import RemotePolicy, ServerConfig, cli, serve
@@ -313,10 +313,14 @@ def test_channel_orders_apply_to_the_state_the_actions_and_what_remains(policy, 
     same(client.infer(request)["actions"][:, ::-1], policy.infer(a, remaining=remaining, committed=1))
 
 
-def test_remote_policy_knows_the_joint_unit(policy, start):
+def test_remote_policy_knows_the_joint_unit_and_the_channels_in_its_own_order(policy, start, monkeypatch):
     policy.embodiment = policy.embodiment.model_copy(update={"joint_unit": "deg"})
-    with RemotePolicy(start().url) as remote:
+    channels = (ActionChannel(kind="position", state=0), ActionChannel(kind="delta"))
+    monkeypatch.setattr(Policy, "action_channels", channels)
+    server = start(state_order=("grip", "shoulder", "elbow"), action_order=("grip", "shoulder"))
+    with RemotePolicy(server.url) as remote:
         assert remote.embodiment.joint_unit == "deg"
+        assert remote.action_channels == (channels[1], ActionChannel(kind="position", state=1))
 
 
 def test_remote_policy_reconnects_only_between_episodes(policy, start, stack, episode):

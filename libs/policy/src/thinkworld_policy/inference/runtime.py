@@ -14,7 +14,7 @@ from torch import Tensor
 from action_expert import continuation
 from action_expert.packing import pack_linears
 from future_imagination import FutureHead
-from thinkworld_episodes import Image, InputError, Observation
+from thinkworld_episodes import ActionChannel, Image, InputError, Observation
 from thinkworld_policy.backbones import Backbone
 from thinkworld_policy.checkpoint.folders import first_line, locate, locate_whole
 from thinkworld_policy.checkpoint.storage import load_manifest, load_model
@@ -109,6 +109,11 @@ class Policy:
     def path(self) -> str:
         """How calls are executed, such as `cuda:0, bfloat16, compiled, CUDA graphs`."""
         return self._actor.path
+
+    @property
+    def action_channels(self) -> tuple[ActionChannel, ...]:
+        """Whether each action channel is a position, a delta or neither. Empty for a version 1 checkpoint."""
+        return self.model.manifest.statistics[self.embodiment.name].channels
 
     def fork(self, *, history: bool = True) -> "Policy":
         """Makes a policy with the same weights and its own episode. Forks may be called from different threads.

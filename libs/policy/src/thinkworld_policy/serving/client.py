@@ -11,7 +11,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, InvalidURI, W
 from websockets.protocol import State
 from websockets.sync.client import ClientConnection, connect
 
-from thinkworld_episodes import Embodiment, InputError, Observation
+from thinkworld_episodes import ActionChannel, Embodiment, InputError, Observation
 from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.serving.config import ServerConfig, checked_token, read_token
 from thinkworld_policy.serving.wire import SERVER_FAILED, VERSION, pack, unpack
@@ -43,6 +43,7 @@ class RemotePolicy:
         self._new_episode = True
         metadata = self._connect()
         self.embodiment = _embodiment(metadata)
+        self.action_channels = tuple(map(ActionChannel.model_validate, metadata.get("action_channels", ())))
         self.environments: dict[str, dict[str, Any]] = metadata["environments"]
         """How each simulator rendered the checkpoint's demonstrations."""
         self.path = f"{self.url}, {metadata['path']}"

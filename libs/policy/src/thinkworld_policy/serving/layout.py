@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkworld_episodes import Embodiment, InputError, Observation
+from thinkworld_episodes import ActionChannel, Embodiment, InputError, Observation
 from thinkworld_policy.inference.checks import checked, checked_actions
 from thinkworld_policy.serving.cameras import assign_cameras, short_key
 from thinkworld_policy.serving.config import ServerConfig
@@ -68,6 +68,16 @@ class Layout:
     def actions_out(self, actions: NDArray[np.float32]) -> NDArray[np.float32]:
         """Puts `[..., channels]` actions in the clients' order."""
         return actions[..., self._actions_out]
+
+    def channels_out(self, channels: Sequence[ActionChannel]) -> list[ActionChannel]:
+        """Describes the action channels in the clients' order of actions and of the state."""
+        ordered = [channels[index] for index in self._actions_out] if channels else []
+        return [
+            channel.model_copy(update={"state": int(self._states_in[channel.state])})
+            if channel.state is not None
+            else channel
+            for channel in ordered
+        ]
 
     def actions_in(self, actions: Any) -> NDArray[np.float32]:
         """Checks a client's `[steps, channels]` actions and puts them in the checkpoint's order."""

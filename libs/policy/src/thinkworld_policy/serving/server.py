@@ -52,6 +52,7 @@ def serve(policy: "Policy", config: ServerConfig | None = None) -> Listener:
             "embodiment": layout.embodiment.model_dump(mode="json", exclude={"joint_unit"}),
             # Apart, because the first clients of this version refuse an embodiment with a field that they lack.
             "joint_unit": policy.embodiment.joint_unit,
+            "action_channels": [kind.model_dump() for kind in layout.channels_out(policy.action_channels)],
             "action_horizon": policy.embodiment.steps,
             "environments": policy.model.manifest.environments,
             "path": policy.path,

@@ -37,7 +37,7 @@ class Robot(Protocol):
 
 
 class ChunkPolicy(Protocol):
-    """`Policy` or `RemotePolicy`."""
+    """`Policy` or `RemotePolicy`. `max_move` also reads their `action_channels`."""
 
     @property
     def embodiment(self) -> Embodiment: ...
@@ -173,7 +173,9 @@ def run_episode(
         raise InputError(
             f"execute_steps is {execute_steps}: give 1 to {embodiment.steps}, the chunk's length."
         )
-    limit = MoveLimit(embodiment, {} if max_move is None else max_move)
+    limit = MoveLimit(
+        embodiment, getattr(policy, "action_channels", ()), {} if max_move is None else max_move
+    )
     robot = _as_robot(robot, embodiment, instruction, robot_keys)
     order = _channel_order(tuple(robot.action_names), embodiment)
     period, steps, late, done = 1 / rate, 0, 0, False
