@@ -42,8 +42,9 @@ def test_a_run_is_claimed_by_one_process_at_a_time_beside_unrelated_files(tmp_pa
         run.write("recipe", RECIPE)
         with pytest.raises(OSError, match="Another process"), RunFolder(tmp_path).claim():
             pass
+    (tmp_path / ".results.json.0123abcd.partial").write_text("{")
     with run.claim():
-        assert run.is_run
+        assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "recipe.json", "todo.txt"]
 
 
 def test_version_1_is_read_and_version_2_is_written(tmp_path):

@@ -159,7 +159,7 @@ def _own_world(env: Any, settings: dict[str, Any]) -> World:
         raise InputError(
             f"{' and '.join(settings)} cannot change a world that is already built: pass its class."
         )
-    return load_world(lambda: env)  # Checks that it has all that a world needs.
+    return env
 
 
 def _own_embodiment(manifest: Manifest, world: World, name: str | None) -> str:

@@ -19,10 +19,17 @@ Backbone = Annotated[
 
 
 def evaluate(
-    checkpoint: Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")],
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint's folder, a run's folder or a hub id.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Open loop: a dataset's folder or hub id. Repeat it for several."),
+    ] = None,
     env: Annotated[
-        str, typer.Option(metavar="NAME", help="metaworld, libero, libero-pro, or your own MODULE:NAME.")
-    ],
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Closed loop: metaworld, libero, libero-pro, or your own MODULE:NAME."
+        ),
+    ] = None,
     tasks: Annotated[
         str,
         typer.Option(
@@ -40,16 +47,34 @@ def evaluate(
     episodes: Annotated[
         int | None, typer.Option(metavar="PER_TASK", min=1, help="By default 15, or LIBERO's 50.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="No seed gives a scene that was recorded.")] = 0,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, help="Of the scenes, of which none was recorded, or with --data of the policy's noise."
+        ),
+    ] = 0,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For results and videos. Naming it again resumes.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="For the plots of --data, or for the results and videos of --env, which resume there.",
+        ),
     ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes, each with its own model.")] = None,
     videos: Annotated[
         int | None, typer.Option(metavar="PER_TASK", min=0, help="Episodes to film. By default 1 with --out.")
     ] = None,
     max_steps: Annotated[int | None, typer.Option(min=1, help="Replaces the benchmark's step cap.")] = None,
-    embodiment: Annotated[str | None, typer.Option(metavar="NAME", help="If several fit LIBERO.")] = None,
+    max_chunks: Annotated[
+        int | None, typer.Option(min=1, help="The most policy calls with --data. By default up to 1,024.")
+    ] = None,
+    embodiment: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_FILE",
+            help="Which of the checkpoint's robots acts. With --data, also a preset or a file that describes it.",
+        ),
+    ] = None,
     image_size: Annotated[
         int | None,
         typer.Option(min=16, max=1024, help="Of LIBERO's images, if its data was rendered anew."),
@@ -60,15 +85,42 @@ def evaluate(
     backbone: Backbone = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a checkpoint in closed loop."""
+    """Judge a checkpoint: on recorded episodes with --data, or in a simulator with --env."""
     import thinkworld_evaluation as evaluation
+    from thinkworld_episodes.hub import hub_dataset
     from thinkworld_policy.checkpoint.folders import locate_whole
 
+    if bool(data) == bool(env):
+        raise InputError("Give either --data PATH, to replay recordings, or --env NAME, to run a simulator.")
+    for_env = {"tasks": tasks, "shift": shift, "episodes": episodes, "workers": workers, "videos": videos}
+    for_env |= {"max-steps": max_steps, "image-size": image_size}
+    inapplicable: dict[str, object] = {**for_env} if data else {"max-chunks": max_chunks}
+    if given := [name for name, value in inapplicable.items() if value not in (None, "")]:
+        raise InputError(f"--{given[0]} has no effect with {'--data' if data else '--env'}: leave it out.")
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError(
             "Every rank would run the same episodes: start eval without torchrun, and use --workers."
         )
-    folder = locate_whole(checkpoint, future_head=False)  # Refuses a wrong path before torch is imported.
+    # A wrong path is refused before torch is imported.
+    for path in data or ():
+        hub_dataset(path)
+    folder = locate_whole(checkpoint, future_head=False)
+
+    if not env:
+        result = evaluation.evaluate_open_loop(
+            checkpoint,
+            data or (),
+            embodiment,
+            out,
+            max_chunks=max_chunks,
+            execute_steps=execute_steps,
+            seed=seed,
+            backbone=backbone,
+        )
+        evaluation.print_open_loop(result, as_json)
+        if out is None and not as_json:
+            print("Add --out DIR for plots of the predicted and the recorded actions.")
+        return
     benchmark = evaluation.evaluate_closed_loop(
         folder,
         env,
@@ -97,7 +149,7 @@ def report(
     ] = False,
     backbone: Backbone = None,
 ) -> None:
-    """Write one page with a run's results and the paper's analyses, on its own data or on --data."""
+    """Write one page with a run's verdicts, plots and analyses, on its own data or on --data."""
     import thinkworld_evaluation as evaluation
 
     print(evaluation.report(run_dir, data or (), out, again, backbone=backbone))

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from thinkworld_episodes import Mixture, MixtureConfig, Sample, Source
+from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_evaluation.hardware import Hardware
 from thinkworld_evaluation.intervals import Measure
-from thinkworld_evaluation.sources import named, revealing
+from thinkworld_evaluation.sources import revealing
 from thinkworld_policy import ThinkWorld, TooLongError, collate, load_model, motion_of, to_device
 from thinkworld_policy.checkpoint.folders import locate
 from thinkworld_policy.checkpoint.storage import load_manifest
@@ -38,13 +39,14 @@ def measure_path_error(
     `rl` is the recipe's table. The result is empty unless one of RL's sources withholds its wrist poses.
     Otherwise it has `before`, `after` and `no_motion`, and the same with `labelled_` for the replay's sources.
     """
-    videos = [source for source in named(sources, rl["sources"]) if "wrists" in source.config.withhold]
+    corpus = Corpus(sources, mixture)
+    videos = [own for own in corpus.only(rl["sources"]).sources if "wrists" in own.config.withhold]
+    corpora = {
+        "": Corpus([revealing(source, "wrists") for source in videos], mixture),
+        "labelled_": corpus.only(rl["replay_sources"]),
+    }
     held_out = {
-        prefix: Mixture(own, mixture, seed=0, needs={"wrists"}, split="validation", load_future=False)
-        for prefix, own in [
-            ("", [revealing(source, "wrists") for source in videos]),
-            ("labelled_", named(sources, rl["replay_sources"])),
-        ]
+        prefix: own.mixture({"wrists"}, 0, "validation", load_future=False) for prefix, own in corpora.items()
     }
     if not held_out[""]:
         return {}

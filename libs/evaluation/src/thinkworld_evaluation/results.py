@@ -11,6 +11,7 @@ import torch
 from future_imagination import CachedTarget
 from thinkworld_episodes import MixtureConfig, Source
 from thinkworld_episodes.atomic import write_atomically
+from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_evaluation.analyses.examine import NEVER_IMAGINED, examine
 from thinkworld_evaluation.analyses.subject import subject_of_run
 from thinkworld_evaluation.closed_loop import evaluate_closed_loop
@@ -22,7 +23,6 @@ from thinkworld_evaluation.open_loop.checkpoints import score_robots
 from thinkworld_evaluation.path_error import measure_path_error
 from thinkworld_evaluation.reports.page import write_report
 from thinkworld_evaluation.runs import RunFolder
-from thinkworld_evaluation.sources import named
 from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_simulation import SimulationConfig, default_workers
 
@@ -79,7 +79,7 @@ def conclude_run(
         if config.samples:
             subject, analyses = subject_of_run(run, backbone), NEVER_IMAGINED
             if subject:
-                analysed = named(sources, config.sources)
+                analysed = Corpus(sources, mixture).only(config.sources).sources
                 analyses = examine(subject, analysed, lambda _: mixture, target, hardware, config)
             analyses.store(run)
             if analyses.table:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from thinkworld_episodes import InputError, MixtureConfig, Source, SourceConfig, open_sources
 from thinkworld_episodes.hub import local_path
+from thinkworld_episodes.sampling.corpus import CorpusConfig
 from thinkworld_evaluation.failures import on_bad_input
 from thinkworld_evaluation.runs import RunFolder
 from thinkworld_simulation import SimulationConfig, recorded_sources
@@ -15,8 +16,7 @@ from thinkworld_simulation import SimulationConfig, recorded_sources
 
 class StoredSource(BaseModel):
     config: SourceConfig
-    name: str | None = None
-    identity: dict[str, Any] | None = None
+    identity: dict[str, Any] = {}
 
 
 class RunData(BaseModel):
@@ -46,8 +46,9 @@ class RunData(BaseModel):
 
     def mixture_of(self, source: Source) -> MixtureConfig | None:
         """Gives the settings that split a source if it is one of the run's own, wherever it has moved to."""
+        content = _content(source.identity())
         own = source.hours in self.hours or any(
-            stored.identity == source.identity() for stored in self.sources
+            _content(stored.identity) == content for stored in self.sources
         )
         return self.mixture if own else None
 
@@ -74,17 +75,12 @@ class RunData(BaseModel):
         return sources, gaps
 
 
-class _DataTable(BaseModel):
-    sources: list[SourceConfig]
-    mixture: MixtureConfig
-
-
 def _from_version_1(run: RunFolder, recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 named its sources in the recipe alone."""
-    data = _DataTable.model_validate(recipe.get("data"))
+    data = CorpusConfig.model_validate(recipe.get("data"))
     configs = data.sources
     if not configs and recipe.get("simulation"):
-        configs = list(recorded_sources(SimulationConfig.model_validate(recipe["simulation"]), run.path))
+        configs = recorded_sources(SimulationConfig.model_validate(recipe["simulation"]), run.path)
     return {"sources": [{"config": config} for config in configs], "mixture": data.mixture}
 
 
@@ -95,6 +91,11 @@ def _moved_with(run: RunFolder, config: SourceConfig) -> SourceConfig:
         if folder.is_dir() and path.match(folder.relative_to(run.path).as_posix()):
             return config.model_copy(update={"path": str(folder)})
     return config
+
+
+def _content(identity: Mapping[str, Any]) -> list[Any]:
+    """The part of a source's identity that stays when fine-tuning reorders its cameras and channels."""
+    return [identity.get(key) for key in ("episodes", "frames", "instructions", "state and actions")]
 
 
 def _resolved(path: str) -> Path:

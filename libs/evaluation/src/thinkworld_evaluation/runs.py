@@ -167,6 +167,9 @@ class RunFolder:
                 f"Cannot write to {self.path} ({error.strerror}): use an --out that you can write to."
             ) from error
         try:
+            for name in _WRITTEN:  # A process that was killed while writing a file left its hidden part.
+                for partial in self.path.glob(f".{name}.????????.partial"):
+                    partial.unlink()
             yield
         finally:
             lock.release()

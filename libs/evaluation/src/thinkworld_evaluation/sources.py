@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from thinkworld_episodes import InputError, MixtureConfig, Source
+from thinkworld_episodes import MixtureConfig, Source
 from thinkworld_episodes.sampling.windows import in_split
 
 if TYPE_CHECKING:
@@ -56,18 +56,6 @@ def select_episodes(manifest: "Manifest", source: Source, mixture: MixtureConfig
 
 def as_paths(data: Paths) -> list[str]:
     return [str(data)] if isinstance(data, str | Path) else [str(path) for path in data]
-
-
-def named(sources: Sequence[Source], names: Sequence[str] | None) -> list[Source]:
-    """Gives the sources with these names, or all of them for None."""
-    if names is None:
-        return list(sources)
-    known = [source.name for source in sources]
-    if unknown := sorted(set(names) - set(known)):
-        raise InputError(
-            f"The recipe draws from a source {unknown[0]}, but has only {', '.join(known)}: name those."
-        )
-    return [source for source in sources if source.name in names]
 
 
 def revealing(source: Source, target: str) -> Source:
