@@ -43,7 +43,7 @@ def test_optional_sentences_are_left_out(model, make_sample, arm):
 def test_history_keeps_the_newest_frames_in_order(model, make_sample, arm):
     observation = make_sample(history=7).observation
     frames = [
-        frame for picture in model.processor.prompt(observation, arm).pictures for frame in picture.frames
+        frame for picture in model.processor.prompt(observation, arm).images for frame in picture.frames
     ]
     assert list(map(id, frames)) == list(map(id, [*observation.history[3:], *observation.images.values()]))
 
@@ -102,7 +102,7 @@ def test_dropout_rates(model, make_sample):
     prompts = [model.processor.example(sample, seed, (), config).prompt for seed in range(1500)]
     state = model.processor.vocabulary.id("<state_start>")
     assert np.mean([state not in prompt.ids for prompt in prompts]) == pytest.approx(0.1, abs=0.025)
-    assert np.mean([len(prompt.pictures) == 1 for prompt in prompts]) == pytest.approx(0.2, abs=0.03)
+    assert np.mean([len(prompt.images) == 1 for prompt in prompts]) == pytest.approx(0.2, abs=0.03)
 
 
 def test_one_augmentation_is_replayed_over_all_frames(model, make_sample):

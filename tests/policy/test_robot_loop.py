@@ -391,8 +391,9 @@ def checkpoint_for(make_model, arm, tmp_path, monkeypatch):
     def save(environments=None, **fields):
         body, model = arm.model_copy(update=fields), make_model()
         scale = Scale(low=(-1,) * len(body.action_names), high=(1,) * len(body.action_names))
-        model.adopt({body.name: body}, {body.name: Statistics(state=scale, actions=scale)})
-        changes = {"acts_for": (body.name,), "environments": environments or {}}
+        statistics = {body.name: Statistics(state=scale, actions=scale)}
+        changes = {"embodiments": {body.name: body}, "statistics": statistics}
+        changes |= {"acts_for": (body.name,), "environments": environments or {}}
         model.manifest = model.manifest.model_copy(update=changes)
         save_model(model, tmp_path / "checkpoint")
         return str(tmp_path / "checkpoint")

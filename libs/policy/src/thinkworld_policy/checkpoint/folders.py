@@ -1,7 +1,6 @@
 """Finding a checkpoint's folder and checking its files. It imports no torch, so a wrong path is refused at once."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -110,17 +109,6 @@ def damaged(path: Path, cause: object) -> InputError:
 def first_line(cause: object) -> str:
     """The first line of another library's error, whose message may be a page long or empty."""
     return next(iter(str(cause).strip().splitlines()), type(cause).__name__)
-
-
-def publish(partial: Path, folder: Path) -> None:
-    """Renames a finished folder into place, once its files would survive a power cut."""
-    for path in partial.rglob("*"):
-        if path.is_file():
-            # safetensors writes for the owner alone, and a robot or a colleague may have another account.
-            path.chmod(partial.stat().st_mode & 0o666)
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-    partial.replace(folder)
 
 
 def _check_tensors(path: Path) -> None:

@@ -71,12 +71,12 @@ def load_manifest(folder: Path) -> Manifest:
     with _blaming(folder / MANIFEST):
         manifest = Manifest.model_validate(fields)
         for name in manifest.acts_for:
-            body, scales = manifest.embodiments.get(name), manifest.statistics.get(name, Statistics())
+            robot, scales = manifest.embodiments.get(name), manifest.statistics.get(name, Statistics())
             widths = [len(scale.low) if scale else 0 for scale in (scales.state, scales.actions)]
             if (
-                body is None
-                or widths[0] not in (0, len(body.state_names))
-                or widths[1] != len(body.action_names)
+                robot is None
+                or widths[0] not in (0, len(robot.state_names))
+                or widths[1] != len(robot.action_names)
             ):
                 raise InputError(f"the channels and the statistics of {name} do not match")
     return manifest

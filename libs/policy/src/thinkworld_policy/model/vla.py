@@ -1,7 +1,7 @@
 """The composed model: a VLM that writes CoDs, a head that imagines the future, and an expert that acts."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from action_expert import ActionExpert
 from future_imagination import FutureHead, LossConfig, future_loss
 from motion_tokenizer import MotionTokenizer
-from thinkworld_episodes import Embodiment, InputError, Statistics
+from thinkworld_episodes import Embodiment, InputError
 from thinkworld_policy.backbones.attention import KVCache
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.checkpoint.manifest import Manifest
@@ -114,11 +114,6 @@ class ThinkWorld(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.backbone.vlm.device
-
-    def adopt(self, embodiments: Mapping[str, Embodiment], statistics: Mapping[str, Statistics]) -> None:
-        """Turns a trained model to new data. It acts for no one until its expert has seen the new scales."""
-        changes = {"embodiments": dict(embodiments), "statistics": dict(statistics), "acts_for": ()}
-        self.manifest = self.manifest.model_copy(update=changes)
 
     # Losses and actions
 

@@ -139,9 +139,6 @@ def pad_prompts(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
     return ids, torch.from_numpy(positions), mask
 
 
-lay_side_by_side = pad_prompts
-
-
 def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]]) -> Prompts:
     """Batches prompts. `pixels` holds, for each prompt, `VisionInput.pixels` of each of its images."""
     # Images of one shape go through the tower together, so visual tokens are ordered by shape first.

@@ -73,10 +73,6 @@ class Prompt:
     kept: tuple[NDArray[np.bool_], ...] | None = None
     """After `drop_patches`, a mask for each image of which of its visual tokens are left."""
 
-    @property
-    def pictures(self) -> tuple[VisionInput, ...]:
-        return self.images
-
     def drop_patches(self, share: float, rng: np.random.Generator) -> "Prompt":
         """Removes this share of each image's tokens, rounded down, at random. The others keep their positions."""
         keep = np.ones(len(self.ids), dtype=bool)
@@ -89,9 +85,6 @@ class Prompt:
             dropped += count
         kept = tuple(keep[span.start : span.stop] for span in self.spans)
         return Prompt(self.ids[keep], self.positions[:, keep], self.images, tuple(spans), kept)
-
-
-Picture = VisionInput
 
 
 def lay_out(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Prompt:
