@@ -30,9 +30,7 @@ def test_the_paligemma_example_trains(bench, tmp_path, monkeypatch):
 def test_no_stage_changes_the_pretrained_tower(bench, tmp_path):
     dino = "{ model_type = 'dinov2', hidden_size = 8, num_hidden_layers = 1, num_attention_heads = 2 }"
     vision = f"model.backbone.vision={{ random_init = {dino}, layers = 1, image_size = 28 }}"
-    out = bench.train(
-        "scratch", tmp_path, *BRIEFLY, vision, "augmentation.patch_dropout=0.25", "rl.grpo.kl=0.1"
-    )
+    out = bench.train("scratch", tmp_path, *BRIEFLY, vision, "rl.grpo.kl=0.1")
     changed = changed_after_vlm_sft(bench, out)
     assert {changed[name] for name in changed if name.startswith("backbone/tower.")} == {False}
     assert changed["backbone/views.linear.weight"]
