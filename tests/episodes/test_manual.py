@@ -23,7 +23,7 @@ def test_the_readme(make, tmp_path, monkeypatch, capsys):
 
 
 def test_a_new_robot(make, tmp_path, monkeypatch):
-    body, recipe, jointed = blocks("docs/data.md", "toml")
+    _, body, recipe, jointed = blocks("docs/data.md", "toml")
     columns = {
         "observation.state": [0] * 6,
         "observation.gripper": [1],
@@ -43,7 +43,7 @@ def test_a_new_robot(make, tmp_path, monkeypatch):
         urdf += f'<joint name="{joint}" type="continuous">{ends}<origin xyz="0 0 1"/></joint>'
     Path("arm.urdf").write_text(f'<robot name="arm">{urdf}</robot>')
     Path("ur5.toml").write_text(jointed)
-    assert open_source(config).sample(0, 0).wrists.poses[0, 0, :3].tolist() == [0, 0, 3]
+    assert open_source(config).sample(0, 0).wrists.poses[0, 0, :3].round(6).tolist() == [0, -1, 2]
 
 
 def test_every_robot_preset_is_listed():

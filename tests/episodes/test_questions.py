@@ -102,10 +102,10 @@ def test_bad_entries_are_skipped_by_line_and_a_new_picture_is_noticed(make, fold
     path.write_text(path.read_text() + '{"image": "7.png", "conver')
     reasons = [reason.split(":")[0].split(" (")[0] for reason in inspect_source(path).skipped.values()]
     assert reasons == [
-        "missing picture or video",
-        "unreadable picture",
+        "missing image or video",
+        "unreadable image",
         "no answered question",
-        "no picture or video",
+        "no image or video",
         "not a conversation",
         "a URL, not a file",
         "broken line",

@@ -1,6 +1,7 @@
 """Wrist poses of the SO-100 and SO-101, in every unit that their datasets come in."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,6 +76,13 @@ def test_every_unit_gives_the_same_poses_and_reaches_the_embodiment(record, tmp_
         sample = open_source(config).sample(0, 0)
         assert (sample.embodiment.joint_unit, sample.wrists.poses.shape) == (unit, (11, 1, 7))
         np.testing.assert_allclose(sample.observation.state, values[0], rtol=1e-6)
+
+
+def test_the_manuals_file(record, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text()
+    (tmp_path / "arm.toml").write_text(page.split("```toml")[1].split("```")[0])
+    calibration(tmp_path / "my_follower.json")
+    assert np.isfinite(poses(record(NORMALIZED), embodiment=tmp_path / "arm.toml")).all()
 
 
 def test_a_scale_and_offset_for_each_joint(record, tmp_path):

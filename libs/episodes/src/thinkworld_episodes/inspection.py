@@ -16,6 +16,8 @@ DOWNLOAD_LIMIT = 2e9
 
 
 class Inspection(BaseModel):
+    """What `inspect_source` found. `thinkworld inspect --json` prints it."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     name: str
@@ -34,7 +36,7 @@ class Inspection(BaseModel):
     embodiment: Embodiment | None = None
     targets: list[str] = Field(default_factory=list)
     lacks: dict[str, str] = Field(default_factory=dict)
-    """Why each other target is missing."""
+    """The reason that each other target is missing."""
     problems: list[str] = Field(default_factory=list)
     skipped: dict[str, str] = Field(default_factory=dict)
     """Every skipped episode and the reason, where `problems` names only the first few."""
@@ -59,9 +61,18 @@ class Inspection(BaseModel):
 
 
 def inspect_source(source: SourceLike) -> Inspection:
-    """Checks every episode without decoding whole videos. A source with nothing usable is still reported.
+    """Checks every episode of a dataset, without decoding whole videos.
 
-    A path that holds no dataset at all, or settings that do not fit it, raise `ValueError` or `OSError`.
+    Args:
+        source: A folder, a file, a hub id, or a `SourceConfig`. Of a hub dataset with more than 2 GB or 1,000
+            files still to download, only the description is fetched.
+
+    Returns:
+        What it holds, what it can train and what is wrong with it, even if nothing in it is usable.
+
+    Raises:
+        InputError: If the path holds no dataset, or the settings do not fit it.
+        OSError: If it cannot be found or read.
     """
     config = as_config(source)
     try:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from thinkworld_episodes.atomic import atomic_file
 from thinkworld_episodes.config import MixtureConfig
 from thinkworld_episodes.opening import SourceLike, open_sources
 from thinkworld_episodes.sampling.windows import Windows
@@ -13,7 +14,7 @@ from thinkworld_episodes.source import Source
 from thinkworld_episodes.types import Image, Sample, WristPath
 
 if TYPE_CHECKING:
-    from PIL.Image import Image as Picture
+    from PIL.Image import Image as PillowImage
 
 WIDTH, MARGIN, LINE = 1280, 12, 22
 HISTORY_SIDE, VIEW_SIDE = 146, 304
@@ -22,31 +23,39 @@ PLANES = {"x-y": (0, 1), "x-z": (0, 2), "y-z": (1, 2)}
 
 
 def contact_sheet(source: Source | SourceLike, out_png: str | Path) -> Path:
-    """Saves the history, views, future frame and wrist path of a window that has most of them."""
+    """Saves the history, views, future frame and wrist path of a window that has most of them.
+
+    Args:
+        source: An opened source, or anything that `open_source` takes.
+        out_png: The image file to write.
+
+    Returns:
+        That file's path.
+    """
     opened = source if isinstance(source, Source) else open_sources([source])[0]
     target = next(target for target in ("wrists", "future", "actions", "answer") if target in opened.targets)
     windows = Windows(opened, {target}, 0, "train")
     # Late in an episode there is a history to show.
     episode, frame = max(
-        (windows[len(windows) * step // 16] for step in range(16)), key=lambda place: place[1]
+        (windows[len(windows) * step // 16] for step in range(16)), key=lambda window: window[1]
     )
     sample = opened.sample(episode, frame, MixtureConfig(max_side=2 * VIEW_SIDE))
     title = f"{opened.name}, {opened.index.record(episode).name}, frame {frame}"
     path = Path(out_png).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _draw(sample, title).save(path, "PNG")
+    with atomic_file(path) as partial:
+        _draw(sample, title).save(partial, "PNG")
     return path
 
 
-def _draw(sample: Sample, title: str) -> "Picture":
+def _draw(sample: Sample, title: str) -> "PillowImage":
     from PIL import Image as Pillow
     from PIL import ImageDraw, ImageFont
 
     seen = sample.observation
-    views = [(camera, _tile(picture, VIEW_SIDE)) for camera, picture in seen.images.items()]
+    views = [(camera, _tile(image, VIEW_SIDE)) for camera, image in seen.images.items()]
     if sample.future is not None:
         views.append((f"future, +{sample.embodiment.horizon:g} s", _tile(sample.future, VIEW_SIDE)))
-    history = [(f"history {i}", _tile(picture, HISTORY_SIDE)) for i, picture in enumerate(seen.history, 1)]
+    history = [(f"history {i}", _tile(image, HISTORY_SIDE)) for i, image in enumerate(seen.history, 1)]
     lines = [title, *textwrap.wrap(f"Instruction: {seen.instruction or '(none)'}", 150)[:4]]
     lines += textwrap.wrap(f"Answer: {sample.answer}", 150)[:4] if sample.answer else []
 
@@ -69,14 +78,14 @@ def _draw(sample: Sample, title: str) -> "Picture":
     return sheet
 
 
-def _tile(pixels: Image, side: int) -> "Picture":
+def _tile(pixels: Image, side: int) -> "PillowImage":
     from PIL import Image as Pillow
     from PIL import ImageOps
 
     return ImageOps.contain(Pillow.fromarray(pixels), (side, side))
 
 
-def _plots(wrists: WristPath) -> list[tuple[str, "Picture"]]:
+def _plots(wrists: WristPath) -> list[tuple[str, "PillowImage"]]:
     """Each wrist's way from its start, in the frame of the poses and at one scale."""
     from PIL import Image as Pillow
     from PIL import ImageDraw

@@ -36,7 +36,7 @@ class _Window(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Made by `open_source`. It holds no open file, so it pickles and survives a fork."""
+    """An opened dataset, as `open_source` gives it. It holds no open file, so it pickles and survives a fork."""
 
     name: str
     format: str
@@ -58,16 +58,17 @@ class Source:
 
     @property
     def hours(self) -> float:
-        """Of usable recording. A question counts as one second."""
+        """The hours of usable recording. A question counts as one second."""
         return self.index.summary.seconds / 3600
 
     @property
     def problems(self) -> list[str]:
+        """One line for each kind of fault that was found, with what was done about it."""
         return [*self.index.summary.problems, *self.notes]
 
     @property
     def episodes(self) -> int:
-        """How many are usable."""
+        """The number of usable episodes."""
         return len(self.index.draws)
 
     @cached_property
@@ -140,7 +141,7 @@ class Source:
 
     @cached_property
     def targets(self) -> frozenset[str]:
-        """What at least one window can feed."""
+        """The targets, such as "actions", that at least one window can feed."""
         return frozenset(t for t in TARGETS if len(self.index.spans[t]) and t not in self.config.withhold)
 
     @cached_property
@@ -149,14 +150,14 @@ class Source:
 
     @property
     def lacks(self) -> dict[str, str]:
-        """Why each target that a source of this kind could feed is missing."""
-        body = self.embodiment
+        """The reason for each missing target, among those that a source of this kind could feed."""
+        embodiment = self.embodiment
         reasons = {
-            "future": f"no two frames are {body.horizon:g} s apart and show anything",
-            "wrists": self.why_no_wrists or f"no {body.horizon:g} s window has poses throughout",
-            "actions": "human video" if body.human else "no action column",
+            "future": f"no two frames are {embodiment.horizon:g} s apart and show anything",
+            "wrists": self.why_no_wrists or f"no {embodiment.horizon:g} s window has poses throughout",
+            "actions": "human video" if embodiment.human else "no action column",
         }
-        if body.action_names:
+        if embodiment.action_names:
             reasons["actions"] = "every window is masked"
         if self.format == "questions":
             reasons = {"answer": "no usable entry"}
@@ -166,7 +167,7 @@ class Source:
         return {target: reason for target, reason in reasons.items() if target not in self.targets}
 
     def summary(self) -> str:
-        """One line for a run to print."""
+        """Describes the source in one line: its format, embodiment, size and targets."""
         listed = self.index.summary
         if self.format == "questions":
             size = f"{self.index.starts[-1]:,} questions"
@@ -183,13 +184,26 @@ class Source:
         return "; ".join(parts)
 
     def instructions(self, episode: int) -> Sequence[str]:
-        """Those that occur in the `episode`-th usable episode."""
+        """The instructions that occur in the `episode`-th usable episode."""
         return self.index.record(episode).texts
 
     def sample(
         self, episode: int, frame: int, config: MixtureConfig = DEFAULTS, *, load_future: bool = True
     ) -> Sample:
-        """The window at a frame of the `episode`-th usable episode. A broken picture raises `OSError`."""
+        """Reads the window that begins at one frame.
+
+        Args:
+            episode: Counts the usable episodes from 0, as `episode_names` lists them.
+            frame: Counts that episode's rows from 0.
+            config: Gives the history's length, the images' size and the frame cache.
+            load_future: Whether to decode the future frame.
+
+        Returns:
+            The observation and its targets. Its images are read-only.
+
+        Raises:
+            OSError: If an image does not decode.
+        """
         return self.samples(episode, [frame], config, load_future=load_future)[0]
 
     def samples(
@@ -200,8 +214,8 @@ class Source:
         *,
         load_future: bool = True,
     ) -> list[Sample]:
-        """Several windows of one episode, in one pass over each video. Their pictures are read-only."""
-        body, index = self.embodiment, self.index
+        """Reads several windows of one episode as `sample` does, in one pass over each video."""
+        embodiment, index = self.embodiment, self.index
         if not 0 <= episode < self.episodes:
             raise IndexError(f"{self.name} has {self.episodes} usable episodes, so no episode {episode}.")
         start, stop = index.starts[episode : episode + 2].tolist()
@@ -212,28 +226,28 @@ class Source:
             return [self._question(record, turn, start, config) for turn in frames]
         times = index.times(start, stop) if index.has_times else None
         windows = [self._window(record, start, stop, frame, times, config, load_future) for frame in frames]
-        main_view, views = body.cameras[0], {}
-        for camera in body.cameras:
+        main_view, views = embodiment.cameras[0], {}
+        for camera in embodiment.cameras:
             shown = [f for w in windows for f in (*w.earlier, *w.later)] if camera == main_view else []
-            views[camera] = self._pictures(record, camera, start, sorted({*frames, *shown}), times, config)
+            views[camera] = self._images(record, camera, start, sorted({*frames, *shown}), times, config)
         main, view_id = views[main_view], f"{index.folder.name} {main_view}"
-        shows_state = body.state_names and "state" not in self.config.withhold
+        shows_state = embodiment.state_names and "state" not in self.config.withhold
         return [
             Sample(
                 Observation(
-                    images={camera: pictures[frame] for camera, pictures in views.items()},
+                    images={camera: images[frame] for camera, images in views.items()},
                     instruction=record.texts[text],
                     state=rows["state"][0].copy() if shows_state else None,
                     history=tuple(main[frame] for frame in earlier),
                     time=now,
                 ),
-                body,
+                embodiment,
                 future=main[later[0]] if later else None,
                 wrists=self.wrist_path(rows) if flags & FLAGS["wrists"] else None,
-                actions=rows["actions"][: body.steps].copy() if flags & FLAGS["actions"] else None,
+                actions=rows["actions"][: embodiment.steps].copy() if flags & FLAGS["actions"] else None,
                 current_id=(view_id, start + frame),
                 future_id=(view_id, start + later[0]) if later else None,
-                recorded_state=rows["state"][0].copy() if body.state_names else None,
+                recorded_state=rows["state"][0].copy() if embodiment.state_names else None,
             )
             for frame, (rows, flags, text, now, earlier, later) in zip(frames, windows, strict=True)
         ]
@@ -248,16 +262,16 @@ class Source:
         config: MixtureConfig,
         load_future: bool,
     ) -> _Window:
-        body = self.embodiment
-        rows = self.index.rows(start + frame, min(stop, start + frame + body.steps + 1))
+        embodiment = self.embodiment
+        rows = self.index.rows(start + frame, min(stop, start + frame + embodiment.steps + 1))
         flags, text, future = rows[0].item()[:3]
         flags &= self._allowed
         if times is None:
-            now = frame / body.fps
-            earlier = even_history(frame, body.fps, body.history_rate, config.history_frames)
+            now = frame / embodiment.fps
+            earlier = even_history(frame, embodiment.fps, embodiment.history_rate, config.history_frames)
         else:
             now = float(times[frame])
-            earlier = tuple(history_indices(times, now, body.history_rate, config.history_frames))
+            earlier = tuple(history_indices(times, now, embodiment.history_rate, config.history_frames))
         if passed := bisect_right(record.breaks, frame):
             earlier = tuple(seen for seen in earlier if seen >= record.breaks[passed - 1])
         return _Window(
@@ -265,13 +279,13 @@ class Source:
         )
 
     def wrist_path(self, rows: NDArray[Any]) -> WristPath:
-        """The path over the index's rows of one whole window."""
+        """Builds the wrist path from the `steps + 1` index rows of one window."""
         poses = rows["poses"].astype(np.float64)
         if self.up is None:
             return WristPath(poses)
         return WristPath(poses, rows["forward"][0].astype(np.float64), np.array(self.up))
 
-    def _pictures(
+    def _images(
         self,
         record: Record,
         camera: str,
@@ -281,24 +295,24 @@ class Source:
         config: MixtureConfig,
     ) -> dict[int, Image]:
         view, limit = (self.index.version, camera, config.max_side, start), config.frame_cache_mb * 2**20
-        pictures: dict[int, Any] = {frame: FRAMES.get((view, frame)) if limit else None for frame in frames}
-        if missing := [frame for frame in frames if pictures[frame] is None]:
+        images: dict[int, Any] = {frame: FRAMES.get((view, frame)) if limit else None for frame in frames}
+        if missing := [frame for frame in frames if images[frame] is None]:
             # Past its last image an episode repeats it, since the video goes on with the next episode.
             held = (
                 [min(frame, record.image_frames - 1) for frame in missing] if record.image_frames else missing
             )
             wanted = held if times is None else times[held].tolist()
             decoded = read_clip(self.root, self.index.version, record.clips[camera], wanted, config.max_side)
-            for frame, picture in zip(missing, decoded, strict=True):
+            for frame, image in zip(missing, decoded, strict=True):
                 # Samples share these arrays, so an edit in place would corrupt the others.
-                picture.flags.writeable = False
-                pictures[frame] = picture
+                image.flags.writeable = False
+                images[frame] = image
                 if limit:
-                    FRAMES.put((view, frame), picture, limit)
-        return pictures
+                    FRAMES.put((view, frame), image, limit)
+        return images
 
     def _question(self, record: Record, turn: int, start: int, config: MixtureConfig) -> Sample:
-        """Pictures keep their size, since an answer may name pixels."""
+        """Reads one question. Its images keep their size, since an answer may name pixels."""
         version, history, images = self.index.version, [], {}
         for camera, clip in record.clips.items():
             wanted = [0.0]

@@ -1,4 +1,4 @@
-"""What a policy sees, what it learns from, and the body that both belong to."""
+"""What a policy sees, what it learns from, and the embodiment that both belong to."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 Image = NDArray[np.uint8]
-"""An RGB picture, `[height, width, 3]`."""
+"""An RGB image, `[height, width, 3]`."""
 
 JointUnit = Literal["rad", "deg", "normalized", "ticks", "legacy_deg"]
 """How joint positions are recorded. "normalized" is LeRobot's -100 to 100, "ticks" a servo's own count, and
@@ -22,7 +22,7 @@ def default_execute_steps(steps: int) -> int:
 
 
 class Embodiment(BaseModel):
-    """A body as one dataset records it. A checkpoint stores it as the contract with the robot."""
+    """An embodiment as one dataset records it. A checkpoint stores it as the contract with the robot."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -63,7 +63,7 @@ class Observation:
     """Everything that may enter a prompt. The future frame is deliberately not here."""
 
     images: Mapping[str, Image]
-    """The current picture of each camera, by the embodiment's camera names."""
+    """The current image of each camera, by the embodiment's camera names."""
     instruction: str
     state: NDArray[np.floating] | None = None
     """Native units, in the order of the embodiment's `state_names`."""

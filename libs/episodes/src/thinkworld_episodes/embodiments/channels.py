@@ -17,7 +17,7 @@ SELECTION = re.compile(
 
 
 class Channels:
-    """Selections joined end to end. Raises `ValueError` if the dataset lacks one."""
+    """Selections joined end to end. Raises `InputError` if the dataset lacks one."""
 
     def __init__(self, selections: Sequence[str], columns: Mapping[str, Column]) -> None:
         self.selections = tuple(selections)
@@ -55,7 +55,7 @@ def _resolve(selection: str, columns: Mapping[str, Column]) -> tuple[str, slice]
     parsed = None if selection in columns else SELECTION.fullmatch(selection)
     key = parsed["key"] if parsed else selection
     if key not in columns:
-        raise InputError(f"it has no column {key!r}, only {', '.join(list(columns)[:30]) or 'pictures'}")
+        raise InputError(f"it has no column {key!r}, only {', '.join(list(columns)[:30]) or 'images'}")
     width = columns[key].width
     if parsed is None:
         return key, slice(0, width)

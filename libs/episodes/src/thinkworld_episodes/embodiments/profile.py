@@ -1,4 +1,4 @@
-"""The embodiment file: how a dataset's cameras and columns map onto a body. Presets are such files."""
+"""The embodiment file: how a dataset's cameras and columns map onto an embodiment. Presets are such files."""
 
 import tomllib
 from difflib import get_close_matches
@@ -110,7 +110,7 @@ class Profile(Settings):
     match: Match = Match()
 
     @model_validator(mode="after")
-    def _is_one_body(self) -> Self:
+    def _is_consistent(self) -> Self:
         if self.wrists and self.arms:
             raise InputError("give [[wrists]] for recorded poses or [[arms]] for a URDF, not both")
         if (posed := len(self.wrists or self.arms)) and self.hands not in (None, posed):
@@ -122,11 +122,12 @@ class Profile(Settings):
 
 @cache
 def preset_names() -> tuple[str, ...]:
+    """The names of the embodiment presets that ship with the package."""
     return tuple(sorted(path.stem for path in PRESETS.glob("*.toml")))
 
 
 def load_profiles(embodiment: str) -> list[Profile]:
-    """A preset's or a file's layouts: one profile for each way in which that body's datasets are laid out."""
+    """A preset's or a file's layouts: one profile for each way in which that embodiment's datasets are laid out."""
     path, tables = _tables(embodiment)
     try:
         return [Profile.model_validate(table) for table in tables]

@@ -54,7 +54,7 @@ def remembered(kind: str, key: str, compute: Callable[[], Any]) -> Any:
 
 @contextmanager
 def writing_in(folder: Path) -> Iterator[None]:
-    """Makes a folder of the cache. Nobody chose that place, so a failure to write there says how to move it."""
+    """Makes a folder of the cache. Nobody chose that folder, so a failure to write there says how to move it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield

@@ -18,6 +18,7 @@ BLACK_LEVEL, CODEC_NOISE = 18, 2
 SHORTEST_SECONDS = 1.0
 # A still image is a fault only while the robot covers this share of its motion in the episode.
 MOTION_SHARE = 0.3
+NOISE_STEPS = 4
 # A camera that is dead in this share of the checked frames is of no use in the source.
 DEAD_SHARE = 0.9
 
@@ -85,7 +86,9 @@ def _should_move(state: NDArray[Any], start: int, stop: int) -> bool:
     if start == 0 and stop < len(state):
         return False  # An arm often begins outside the view.
     motion, overall = (np.linalg.norm(np.ptp(part, axis=0)) for part in (state[start:stop], state))
-    return bool(motion > MOTION_SHARE * overall)
+    steps = np.linalg.norm(np.diff(state[start:stop], axis=0), axis=1)
+    # The sensors of a robot that rests throughout also have a range, but it is only a few steps wide.
+    return bool(motion > MOTION_SHARE * overall and motion > NOISE_STEPS * steps[steps > 0].mean())
 
 
 class CameraTally:

@@ -1,8 +1,8 @@
 """A source's index on disk: what a scan found, laid out so that a window costs two small reads.
 
     episodes.npz    a few numbers per episode, and the spans of frames that can feed each target
-    records.jsonl   a line per episode: its name, instructions, and where its pictures are
-    rows.bin        a fixed-size row per frame: state, action, wrist poses; no pictures
+    records.jsonl   a line per episode: its name, instructions, and where its images are
+    rows.bin        a fixed-size row per frame: state, action, wrist poses; no images
     times.bin       each frame's time, for videos whose rate may vary
     skipped.jsonl   every skipped episode, with the reason
     summary.json    counts and problems
@@ -30,16 +30,16 @@ from thinkworld_episodes.types import Embodiment
 FLAGS: dict[str, int] = {target: 1 << bit for bit, target in enumerate(TARGETS)}
 
 
-def row_type(body: Embodiment, has_poses: bool) -> np.dtype[Any]:
+def row_type(embodiment: Embodiment, has_poses: bool) -> np.dtype[Any]:
     return np.dtype(
         [
             ("flags", "<i4"),
             ("text", "<i4"),
             ("future", "<i4"),
-            ("state", "<f4", (len(body.state_names),)),
-            ("actions", "<f4", (len(body.action_names),)),
-            ("poses", "<f4", (body.hands * has_poses, 7)),
-            ("forward", "<f4", (3 * (has_poses and body.human),)),
+            ("state", "<f4", (len(embodiment.state_names),)),
+            ("actions", "<f4", (len(embodiment.action_names),)),
+            ("poses", "<f4", (embodiment.hands * has_poses, 7)),
+            ("forward", "<f4", (3 * (has_poses and embodiment.human),)),
         ]
     )
 

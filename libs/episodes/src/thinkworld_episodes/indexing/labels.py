@@ -17,10 +17,10 @@ FUTURE_TOLERANCE = 0.05
 
 def label(episode: Episode, layout: Layout) -> NDArray[Any]:
     """One row per frame. Raises `Unusable` for an episode that must be skipped."""
-    body, length = layout.embodiment, episode.length
+    embodiment, length = layout.embodiment, episode.length
     if length < 1:
         raise Unusable("no frames")
-    rows = np.zeros(length, row_type(body, bool(layout.wrists)))
+    rows = np.zeros(length, row_type(embodiment, bool(layout.wrists)))
     rows["text"] = episode.text_ids
     if episode.answers:
         rows["flags"] = FLAGS["answer"]
@@ -33,11 +33,11 @@ def label(episode: Episode, layout: Layout) -> NDArray[Any]:
             raise Unusable(f"NaN or infinity in {field}", f"{channels.names[channel]} at frame {frame}")
     flags = np.full(length, FLAGS["actions"] if layout.actions.width else 0)
 
-    times = np.arange(length) / body.fps if episode.times is None else episode.times
-    wanted = times + body.horizon
+    times = np.arange(length) / embodiment.fps if episode.times is None else episode.times
+    wanted = times + embodiment.horizon
     future = np.searchsorted((times[:-1] + times[1:]) / 2, wanted)
     # A shorter horizon shrinks the tolerance with it, or a neighbouring frame would pass for the right one.
-    close = np.abs(times[future] - wanted) <= FUTURE_TOLERANCE * min(1, body.horizon) + 1e-9
+    close = np.abs(times[future] - wanted) <= FUTURE_TOLERANCE * min(1, embodiment.horizon) + 1e-9
     rows["future"] = future
     flags |= FLAGS["future"] * (close & (future > np.arange(length)))
 
@@ -45,7 +45,9 @@ def label(episode: Episode, layout: Layout) -> NDArray[Any]:
         rows["poses"] = np.stack([wrist.take(episode.columns, length) for wrist in layout.wrists], axis=1)
         lost = np.r_[0, np.cumsum(~np.isfinite(rows["poses"]).all(axis=(1, 2)))]
         whole = np.zeros(length, bool)
-        whole[: max(0, length - body.steps)] = lost[body.steps + 1 :] == lost[: -body.steps - 1]
+        whole[: max(0, length - embodiment.steps)] = (
+            lost[embodiment.steps + 1 :] == lost[: -embodiment.steps - 1]
+        )
         if layout.head:
             rows["forward"] = gaze(layout.head.take(episode.columns, length))
             whole &= np.isfinite(rows["forward"]).all(axis=1)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import VIDEO_SUFFIXES, json_records, read_text
@@ -74,7 +75,7 @@ def _field(row: dict[Any, Any], keys: Sequence[str]) -> Any:
 
 
 def _one_line(value: Any) -> str:
-    return "" if value is None else " ".join(str(value).split())
+    return "" if value is None else " ".join(str(value).replace("\0", " ").split())
 
 
 def _captions(video: str, value: Any) -> Iterator[Caption]:
@@ -139,7 +140,10 @@ def _seconds(clock: object) -> float:
     """From `75.5`, `1:15.5` or `00:01:15,500`."""
     fault = InputError(f"{clock!r} is not a time: write seconds, or minutes:seconds")
     try:
-        parts = [float(part) for part in str(clock).strip().removesuffix("s").replace(",", ".").split(":")]
+        parts = [
+            float(part)
+            for part in normalize("NFKC", str(clock)).strip().removesuffix("s").replace(",", ".").split(":")
+        ]
     except ValueError:
         raise fault from None
     if len(parts) > 3 or not math.isfinite(parts[0]) or not all(0 <= part < 60 for part in parts[1:]):

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import VIDEO_SUFFIXES
 from thinkworld_episodes.readers.contract import Unusable
 
@@ -33,7 +34,7 @@ def is_conversation(entry: Any) -> bool:
 
 def parse(entry: Any) -> Conversation:
     """Each question with the answer that follows it. Raises `Unusable` if there is no such pair."""
-    if isinstance(entry, ValueError):
+    if isinstance(entry, InputError):
         raise Unusable("broken line", entry)
     if not is_conversation(entry):
         raise Unusable(
@@ -67,7 +68,7 @@ def parse(entry: Any) -> Conversation:
     if not result.answers:
         raise Unusable("no answered question")
     if not result.media:
-        raise Unusable("no picture or video")
+        raise Unusable("no image or video")
     if result.is_video and len(result.media) > 1:
         raise Unusable("a video together with other media")
     return result

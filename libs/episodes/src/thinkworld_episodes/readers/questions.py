@@ -1,4 +1,4 @@
-"""Question-answer files on pictures and videos. An entry is an episode, whose frames are its questions."""
+"""Question-answer files on images and videos. An entry is an episode, whose frames are its questions."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -17,7 +17,7 @@ from thinkworld_episodes.readers.conversations import Conversation, is_conversat
 from thinkworld_episodes.readers.video_checks import open_checked
 
 MEDIA_FOLDERS = ("", "images", "videos")
-MAX_PICTURES = 32
+MAX_IMAGES = 32
 
 
 def holds_questions(path: Path) -> bool:
@@ -25,18 +25,18 @@ def holds_questions(path: Path) -> bool:
 
 
 def _entries(path: Path) -> Iterator[tuple[str, Any]]:
-    for place, entry in json_records(path):
+    for position, entry in json_records(path):
         # Some files wrap their list, as in {"data": [...]}.
         lists = [] if is_conversation(entry) or not isinstance(entry, dict) else entry.values()
         inner = next((v for v in lists if isinstance(v, list) and v and is_conversation(v[0])), None)
         if inner is None:
-            yield place, entry
+            yield position, entry
         else:
             yield from ((f"entry {number}", item) for number, item in enumerate(inner, 1))
 
 
-def camera_name(place: int) -> str:
-    return "image" if place == 0 else f"image_{place + 1}"
+def camera_name(index: int) -> str:
+    return "image" if index == 0 else f"image_{index + 1}"
 
 
 class QuestionReader:
@@ -52,17 +52,17 @@ class QuestionReader:
 
     def _conversations(self) -> Iterator[tuple[str, Conversation | Unusable]]:
         for path in self._paths:
-            for place, entry in _entries(path):
+            for position, entry in _entries(path):
                 try:
-                    yield f"{path.name} {place}", parse(entry)
+                    yield f"{path.name} {position}", parse(entry)
                 except Unusable as fault:
-                    yield f"{path.name} {place}", fault
+                    yield f"{path.name} {position}", fault
 
     def _list_media(self) -> dict[str, Any]:
         names: dict[str, None] = {}
         most = 1
         for _, conversation in self._conversations():
-            if isinstance(conversation, Conversation) and len(conversation.media) <= MAX_PICTURES:
+            if isinstance(conversation, Conversation) and len(conversation.media) <= MAX_IMAGES:
                 names.update(dict.fromkeys(conversation.media))
                 most = max(most, len(conversation.media))
         return {"names": list(names), "most": most}
@@ -82,7 +82,7 @@ class QuestionReader:
             length = len(talk.answers)
             try:
                 if len(talk.media) > len(cameras):
-                    raise Unusable(f"over {len(cameras)} pictures")
+                    raise Unusable(f"over {len(cameras)} images")
                 clips = {
                     camera: clip(file, talk.is_video)
                     for camera, file in zip(cameras, talk.media, strict=False)
@@ -90,7 +90,7 @@ class QuestionReader:
             except Unusable as fault:
                 yield fault.skip(name, length)
             else:
-                # Questions about one picture share a family, or validation would show trained pictures.
+                # Questions about one image share a family, or validation would show trained images.
                 ids = np.arange(length)
                 yield Episode(
                     name, length, clips, talk.questions, ids, answers=talk.answers, family=talk.media[0]
@@ -103,11 +103,11 @@ class QuestionReader:
         try:
             path = next((path for path in paths if (self.root / path).is_file()), None)
             if path is None:
-                raise Unusable("missing picture or video (`media` sets their folder)", name)
+                raise Unusable("missing image or video (`media` sets their folder)", name)
             if is_video:
                 open_checked(self.root, path)
                 return Clip("video", path, step=0)
             Pillow.open(self.root / path).close()
         except (OSError, Pillow.DecompressionBombError) as error:
-            raise Unusable("unreadable picture", error) from None
+            raise Unusable("unreadable image", error) from None
         return Clip("picture", path)

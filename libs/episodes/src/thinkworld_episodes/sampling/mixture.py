@@ -24,6 +24,14 @@ class Mixture:
 
     Ranks and workers therefore need only agree on who takes which `i`, and resuming needs only the next one.
     Each source is drawn in shuffled passes without replacement, over its windows that feed one of `needs`.
+
+    Args:
+        sources: As `open_sources` gives them.
+        config: How windows are drawn and decoded.
+        seed: Fixes the order.
+        needs: Targets, such as `{"actions"}`. A window is drawn if it feeds any of them.
+        split: "train" or "validation".
+        load_future: Whether to decode future frames.
     """
 
     def __init__(
@@ -44,7 +52,7 @@ class Mixture:
         windows = {source: Windows(source, needs, config.validation_fraction, split) for source in sources}
         weights = _weights(windows, config)
         self.sources = list(weights)
-        """Those that are drawn from."""
+        """The sources that are drawn from."""
         self.weights = [weight / sum(weights.values()) for weight in weights.values()]
         """Each one's share of the samples."""
         self._windows = [windows[source] for source in self.sources]
@@ -65,8 +73,8 @@ class Mixture:
 
     def locate(self, position: int) -> tuple[Source, int, int]:
         """The source, episode and frame of a sample, without reading it."""
-        place, window = self._draw(position)
-        return self.sources[place], *self._windows[place][window]
+        index, window = self._draw(position)
+        return self.sources[index], *self._windows[index][window]
 
     def __getitem__(self, position: int) -> Sample:
         position = operator.index(position)
@@ -78,8 +86,8 @@ class Mixture:
 
     def _rest_of_group(self, first: int) -> dict[int, Sample]:
         source, episode, _ = self.locate(first)
-        places = {p: self.locate(p) for p in range(first, first + self._group - first % self._group)}
-        frames = {position: frame for position, (_, own, frame) in places.items() if own == episode}
+        located = {p: self.locate(p) for p in range(first, first + self._group - first % self._group)}
+        frames = {position: frame for position, (_, own, frame) in located.items() if own == episode}
         try:
             samples = source.samples(
                 episode, list(frames.values()), self.config, load_future=self._load_future
@@ -89,8 +97,8 @@ class Mixture:
         return dict(zip(frames, samples, strict=True))
 
     def _alone(self, position: int) -> Sample:
-        place, window = self._draw(position)
-        source, windows = self.sources[place], self._windows[place]
+        index, window = self._draw(position)
+        source, windows = self.sources[index], self._windows[index]
         for attempt in range(MAX_REPLACEMENTS):
             episode, frame = windows[window]
             try:
@@ -98,8 +106,8 @@ class Mixture:
             except OSError as error:
                 # Damage inside a file shows only when it is decoded, and must not end a long run.
                 fault = error
-                if (place, episode) not in self._reported:
-                    self._reported.add((place, episode))
+                if (index, episode) not in self._reported:
+                    self._reported.add((index, episode))
                     name = source.index.record(episode).name
                     log.warning("%s: replacing undecodable windows of %s (%s)", source.name, name, error)
                 window = scramble(self._seed, position, attempt) % len(windows)
@@ -113,12 +121,12 @@ class Mixture:
                 "A mixture has no end to count back from." if self else "No source has such windows."
             )
         group, member = divmod(operator.index(position), self._group)
-        place, groups_before = self._turns[group]
-        source, turn = self.sources[place], groups_before * self._group + member
+        index, groups_before = self._turns[group]
+        source, turn = self.sources[index], groups_before * self._group + member
         # Questions share no frames, so they gain nothing from being neighbours.
         size = 1 if "answer" in source.targets else self._group
-        count, key = len(self._windows[place]), scramble(self._seed, place)
-        return place, shuffled_in_groups(turn, count, key, size, source.embodiment.steps)
+        count, key = len(self._windows[index]), scramble(self._seed, index)
+        return index, shuffled_in_groups(turn, count, key, size, source.embodiment.steps)
 
 
 def _weights(windows: Mapping[Source, Windows], config: MixtureConfig) -> dict[Source, float]:
@@ -140,7 +148,11 @@ def _weights(windows: Mapping[Source, Windows], config: MixtureConfig) -> dict[S
 def wrist_paths(
     sources: Sequence[Source], config: MixtureConfig, *, count: int, seed: int
 ) -> Iterator[WristPath]:
-    """Up to `count` different training windows, in the mixture's proportions while each source lasts."""
+    """Yields the wrist paths of up to `count` different training windows, decoding no image.
+
+    The sources contribute in the mixture's proportions while each lasts. Each path's poses are
+    `[steps + 1, hands, 7]`: metres, then a quaternion in x y z w order.
+    """
     windows = {source: Windows(source, {"wrists"}, config.validation_fraction, "train") for source in sources}
     weights = _weights(windows, config)
     quotas, weight_left = {}, sum(weights.values())
@@ -148,8 +160,8 @@ def wrist_paths(
     for source in sorted(weights, key=lambda source: len(windows[source]) / weights[source]):
         quotas[source] = min(len(windows[source]), count, round(count * weights[source] / weight_left))
         count, weight_left = count - quotas[source], weight_left - weights[source]
-    for place, source in enumerate(weights):
-        key = scramble(seed, place)
+    for index, source in enumerate(weights):
+        key = scramble(seed, index)
         for turn in range(quotas[source]):
             row = windows[source].row(shuffled(turn, len(windows[source]), key))
             yield source.wrist_path(source.index.rows(row, row + source.embodiment.steps + 1))

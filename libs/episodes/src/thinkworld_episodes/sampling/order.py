@@ -41,16 +41,16 @@ def shuffled_in_groups(turn: int, count: int, key: int, size: int, stride: int) 
 
     The `size` turns that follow each multiple of `size` give numbers `stride` apart.
     """
-    passes, place = divmod(turn, count)
+    passes, index = divmod(turn, count)
     key = scramble(key, passes)
     # A pass may begin in the middle of a group; those first turns take what the groups leave over.
-    place = (place - (-passes * count) % size) % count
+    index = (index - (-passes * count) % size) % count
     groups = count // size
-    if place < groups * size:
-        block, offset = divmod(shuffled(place // size, groups, key), stride)
-        place = block * stride * size + offset + place % size * min(stride, groups - block * stride)
+    if index < groups * size:
+        block, offset = divmod(shuffled(index // size, groups, key), stride)
+        index = block * stride * size + offset + index % size * min(stride, groups - block * stride)
     # Turning the whole by a random amount gives each window other neighbours in each pass.
-    return (place + key) % count
+    return (index + key) % count
 
 
 class Interleaving:

@@ -104,10 +104,10 @@ class LeRobotReader:
         yield from tables.problems
         widths = {key: self.contents.columns[key].width for key in columns}
         keys = {camera: self._keys[camera] for camera in cameras}
-        pictures = [key for key in keys.values() if self._info.features[key].dtype == "image"]
+        image_keys = [key for key in keys.values() if self._info.features[key].dtype == "image"]
 
         def read(path: Path) -> list[tuple[int, Episode | Problem]]:
-            file = RowFile(self.root, path, widths, pictures, self._task_column)
+            file = RowFile(self.root, path, widths, image_keys, self._task_column)
             named = None if self._info.is_v3 else re.search(r"episode_(\d+)", path.name)
             found: list[tuple[int, Episode | Problem]] = []
             for number, rows in file.episodes(int(named[1]) if named else None):

@@ -21,7 +21,7 @@ class RowFile:
     """Reading never fails: `fault` says why a file is of no use, and `take` why an episode is not."""
 
     def __init__(
-        self, root: Path, path: Path, widths: Mapping[str, int], pictures: Sequence[str], task_column: str
+        self, root: Path, path: Path, widths: Mapping[str, int], image_keys: Sequence[str], task_column: str
     ) -> None:
         self.path = path.relative_to(root).as_posix()
         self.fault: Unusable | None = None
@@ -39,11 +39,11 @@ class RowFile:
                 self.length = file.metadata.num_rows
                 for key in table.column_names:
                     self._values[key], self._broken[key] = _numbers(table.column(key), wanted[key])
-                if absent := [key for key in (*widths, *pictures) if key not in names]:
+                if absent := [key for key in (*widths, *image_keys) if key not in names]:
                     self.fault = Unusable("missing column", f"{absent[0]} in {self.path}")
-                elif pictures and self.length:
-                    first = next(file.iter_batches(1, [0], pictures, use_threads=False)).to_pylist()[0]
-                    for key in pictures:
+                elif image_keys and self.length:
+                    first = next(file.iter_batches(1, [0], image_keys, use_threads=False)).to_pylist()[0]
+                    for key in image_keys:
                         stills.decode(stills.cell_content(first[key], root))
         except (OSError, ValueError, pa.ArrowException) as error:
             self.fault = Unusable("unreadable data file", f"{self.path}: {error}")
