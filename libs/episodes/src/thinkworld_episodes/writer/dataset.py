@@ -159,7 +159,7 @@ class LeRobotWriter:
                 counts += np.bincount(frames[key][:, ::4, ::4, channel].ravel(), minlength=256)
         episodes_before, frames_before = self._totals()
         steps = np.arange(length, dtype=np.int64)
-        columns = {
+        columns: dict[str, NDArray[Any]] = {
             **numbers,
             "timestamp": (steps / self._fps).astype(np.float32),
             "frame_index": steps,
