@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import rich.table
 from rich.console import Console
 
+from thinkworld_evaluation.open_loop.stored import ChannelError, OpenLoop
 from thinkworld_evaluation.verdicts import action_verdict, digits
 
 if TYPE_CHECKING:
-    from thinkworld_evaluation.open_loop.stored import OpenLoop
     from thinkworld_simulation import Benchmark
 
 _PATH_ERRORS = {"before": "before RL", "after": "after RL", "no_motion": "predicting no motion"}
@@ -37,7 +37,10 @@ class Table(NamedTuple):
 
 def print_results(results: Mapping[str, Any]) -> None:
     """Prints the tables of a run's `results.json`, each followed by a blank line."""
-    tables = [*map(channel_table, results.get("open_loop", {}).values()), *experiment_tables(results)]
+    for fields in results.get("open_loop", {}).values():
+        _print_channels(OpenLoop.model_validate(fields))
+        print()
+    tables = list(experiment_tables(results))
     if "success" in results:
         tables.insert(0, success_table(results, results["per_task"]))
     for table in tables:
@@ -62,31 +65,37 @@ def print_benchmark(benchmark: "Benchmark", as_json: bool = False) -> None:
         print(benchmark.table())
 
 
-def print_open_loop(result: "OpenLoop", as_json: bool = False) -> None:
+def print_open_loop(result: OpenLoop, as_json: bool = False) -> None:
     """Prints an open-loop evaluation as a table and a verdict, or as JSON. Its notes go to standard error."""
     for line in result.notes:
         print(line, file=sys.stderr)
     if as_json:
         print(json.dumps(result.summary()))
         return
-    channel_table(result.summary()).print()
+    _print_channels(result)
+
+
+def _print_channels(result: OpenLoop) -> None:
+    channel_table(result).print()
     verdict = action_verdict(result)
     print(f"\n{verdict.question} {verdict.answer}.", *verdict.details, sep="\n")
 
 
-def channel_table(result: Mapping[str, Any]) -> Table:
-    """Builds the table of an `OpenLoop`'s summary."""
-    channels = result["channels"]
-    overall = {**result, "recorded_jump": max(channel["recorded_jump"] for channel in channels.values())}
+def channel_table(result: OpenLoop) -> Table:
+    """Builds a row for each action channel, and one for all of them."""
+    overall = ChannelError(
+        error=result.error,
+        hold_still_error=result.hold_still_error,
+        jump=result.jump,
+        recorded_jump=max(channel.recorded_jump for channel in result.channels.values()),
+    )
     rows = [["channel", "error", "holding still", "ratio", "worst jump", "recorded jump"]]
-    for name, own in [*channels.items(), ("all", overall)]:
-        error, still = own["error"], own["hold_still_error"]
-        ratio = f"{error / still:.0%}" if still else "-"
-        rows.append(
-            [name, digits(error), digits(still), ratio, digits(own["jump"]), digits(own["recorded_jump"])]
-        )
+    for name, own in [*result.channels.items(), ("all", overall)]:
+        ratio = f"{own.error / own.hold_still_error:.0%}" if own.hold_still_error else "-"
+        errors = digits(own.error), digits(own.hold_still_error)
+        rows.append([name, *errors, ratio, digits(own.jump), digits(own.recorded_jump)])
     note = "Mean absolute error over whole chunks, and the worst jump at a chunk's first step, in the robot's units."
-    return Table(f"Actions of {result['embodiment']}", note, rows)
+    return Table(f"Actions of {result.embodiment}", note, rows)
 
 
 def success_table(overall: Mapping[str, Any], tasks: Mapping[str, Mapping[str, Any]]) -> Table:

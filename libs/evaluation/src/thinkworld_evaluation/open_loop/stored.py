@@ -54,7 +54,7 @@ class OpenLoop(Frozen):
     episode_names: dict[str, list[str]]
     """The episodes that were replayed, by source."""
     notes: list[str]
-    traces: list[Trace]
+    traces: list[Trace] = Field(default=[])
 
     @property
     def ratio(self) -> float | None:
