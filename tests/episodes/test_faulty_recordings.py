@@ -29,7 +29,7 @@ def test_an_episode_one_frame_short_never_shows_the_next(make, tmp_path, ends):
     make.edit_table(root / EPISODES, {f"videos/{TOP}/{key}": change for key, change in times.items()})
     source = open_source(root)
     last = source.sample(0, 24)
-    assert (make.number(last.observation.images["top"]), last.actions) == (23, None)
+    assert (make.number(last.observation.images["top"]), last.actions.tolist()) == (23, [[-24]])
     assert (make.number(source.sample(0, 13).future), source.sample(0, 14).future) == (23, None)
     assert source.problems[0].startswith("a video is one frame short")
     assert source.problems[0].endswith("1 episode: episode 0")

@@ -101,12 +101,13 @@ class Checker:
                 return
         problems = list(remarks(episode, rows, layout))
         for outage in lost:
-            _mask_frames(rows, outage.start, outage.stop)
+            rows["flags"][outage.start : outage.stop] = 0
+            _mask_futures(rows, outage.start, outage.stop)
             kind = f"the camera {outage.camera} is {outage.fault} in some frames, which are masked"
             problems.append(Problem(kind, name, f"frames {outage.start} to {outage.stop - 1}"))
         if shown < length:
-            _mask_frames(rows, shown, length)
-            kind = "a video is one frame short, so the last row is masked and images may be a frame early"
+            _mask_futures(rows, shown, length)
+            kind = "a video is one frame short, so its last image is repeated and others may be a frame early"
             problems.append(Problem(kind, name))
         if layout.dead_cameras.get(layout.embodiment.cameras[0]) == "black":
             rows["flags"] &= ~FLAGS["future"]
@@ -129,9 +130,8 @@ class Checker:
                 yield Problem(kind, name, f"{1 / clock.period:.3g} fps")
 
 
-def _mask_frames(rows: NDArray[Any], start: int, stop: int) -> None:
-    """These frames have no usable image, so no window begins at them and none has them as its future."""
-    rows["flags"][start:stop] = 0
+def _mask_futures(rows: NDArray[Any], start: int, stop: int) -> None:
+    """Keeps these frames, which have no image of their own, from being any window's future."""
     rows["flags"][(start <= rows["future"]) & (rows["future"] < stop)] &= ~FLAGS["future"]
 
 

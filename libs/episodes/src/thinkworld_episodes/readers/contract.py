@@ -68,7 +68,7 @@ class Episode:
     timestamps: NDArray[Any] | None = None
     """`[length]` seconds at which the rows were really recorded. Windows across a stall are masked."""
     image_frames: int | None = None
-    """Where the images end before the rows do: how many there are. The later rows feed no target."""
+    """Where the images end before the rows do: how many there are. The later rows repeat the last one."""
 
 
 class Problem(NamedTuple):
