@@ -124,10 +124,11 @@ def test_a_folder_of_people_and_robots_gives_a_source_for_each(make, tmp_path):
     shutil.rmtree(tmp_path / "b.zarr/right.obs_wrist_pose/c")
     egoverse(make, tmp_path / "c.zarr", "eva_right_arm", hand="ee")
     person, robot = open_sources([tmp_path])
-    assert person.problems[0].startswith("missing array: 1 episode skipped: b.zarr")
+    assert "missing array, so no wrist target: 1 episode: b.zarr (right.obs_wrist_pose)" in person.problems
+    assert (person.sample(1, 0).wrists, make.number(person.sample(1, 0).future)) == (None, 10)
     assert (robot.embodiment.human, robot.targets) == (False, {"future", "wrists", "actions"})
     assert robot.sample(0, 3).actions[0, [0, 7]].tolist() == [-3, 1]
-    assert "another body" in "".join(open_source(tmp_path).problems)
+    assert "another embodiment" in "".join(open_source(tmp_path).problems)
 
 
 def test_libero_is_turned_and_each_observation_gets_the_next_action(make, tmp_path):
@@ -155,6 +156,6 @@ def test_libero_is_turned_and_each_observation_gets_the_next_action(make, tmp_pa
 
 def test_other_hdf5_layouts_are_refused(tmp_path):
     with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
-        file["observations/qpos"] = np.zeros((3, 14))
+        file["trajectory/joints"] = np.zeros((3, 14))
     with pytest.raises(ValueError, match="convert other HDF5 layouts"):
         open_source(tmp_path)

@@ -27,7 +27,7 @@ def test_any_choice_of_frames_equals_a_full_decode(make, tmp_path, monkeypatch, 
     monkeypatch.setenv("SVT_LOG", "1")
     path = make.video(tmp_path / name, range(70), 30, *ENCODINGS[name], height=64)
     with av.open(path) as file:
-        expected = [frame.to_ndarray(format="rgb24", threads=1) for frame in file.decode(video=0)]
+        expected = [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
     random = np.random.default_rng(0)
     choices = [[i] for i in range(70)] + [range(70)]
     choices += [sorted(random.choice(70, size, replace=False)) for size in (2, 3, 5, 9, 30) * 3]

@@ -4,7 +4,9 @@ from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
 from thinkworld_episodes.embodiments.profile import preset_names
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.inspection import Inspection, inspect_source
+from thinkworld_episodes.media.clips import Clip, ImageReader
 from thinkworld_episodes.opening import open_source, open_sources
+from thinkworld_episodes.readers.contract import Column, Contents, Episode, Problem, Reader
 from thinkworld_episodes.sampling.history import history_indices
 from thinkworld_episodes.sampling.mixture import Mixture, wrist_paths
 from thinkworld_episodes.sampling.scale import ActionChannel, Scale, Statistics
@@ -18,14 +20,21 @@ from thinkworld_episodes.writer import LeRobotWriter
 __all__ = [
     "TARGETS",
     "ActionChannel",
+    "Clip",
+    "Column",
+    "Contents",
     "Embodiment",
+    "Episode",
     "Image",
+    "ImageReader",
     "InputError",
     "Inspection",
     "LeRobotWriter",
     "Mixture",
     "MixtureConfig",
     "Observation",
+    "Problem",
+    "Reader",
     "Sample",
     "Scale",
     "Source",

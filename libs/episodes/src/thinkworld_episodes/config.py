@@ -5,12 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from thinkworld_episodes.plugins import Reference
 from thinkworld_episodes.types import JointUnit
 
 Target = Literal["future", "wrists", "actions", "answer"]
 TARGETS: tuple[Target, ...] = ("future", "wrists", "actions", "answer")
 AngleUnit = Literal["rad", "deg"]
 Axis = Literal["+x", "-x", "+y", "-y", "+z", "-z"]
+Orientation = Literal["upside_down", "upright", "turned"]
 
 
 def _as_text(value: Any) -> Any:
@@ -35,21 +37,31 @@ class SourceConfig(Settings):
     """A folder, a file, or a hub dataset as `owner/name` or `owner/name@revision`."""
     embodiment: PathText | None = None
     """A preset's name or a TOML file. By default, the preset that the dataset matches."""
+    reader: Reference | None = None
+    """A `Reader` class of your own, or its `module:Name`. By default, the format is told from the files."""
+    split: str | None = Field(default=None, min_length=1)
+    """For RLDS: the split to read, by default `train`. For robomimic: a filter key, by default none."""
+    instruction: str | None = None
+    """The instruction of every frame for which the dataset has none."""
     weight: float | None = Field(default=None, ge=0)
     """By default, the square root of the source's hours."""
     withhold: tuple[Target | Literal["state"], ...] = ()
     """What to train without: `["wrists", "actions", "state"]` turns demonstrations into plain video."""
     exclude: tuple[int | str, ...] = ()
-    """Episodes to leave out: LeRobot episode numbers, or patterns over the names that `inspect` prints."""
+    """Episodes to leave out: their numbers, or patterns over the names that `inspect` prints."""
     require_instruction: bool = False
     """Skips episodes with a blank instruction, which otherwise train with an empty one."""
     media: PathText | None = None
-    """For question-answer files: the folder that their picture and video paths start from."""
+    """For question-answer files: the folder that their image and video paths start from."""
     recorded_by: str | None = None
-    """For an EgoVerse folder that mixes bodies: the `embodiment` attribute of the episodes to read."""
+    """For a mixed EgoVerse folder: the episodes to read, as `human_bimanual` or `human_bimanual/LAB/60fps`."""
+    orientation: Orientation | None = None
+    """For LIBERO files: how the images are stored. As rendered, flipped upright, or turned by 180 degrees."""
+    jpeg_channels: Literal["rgb", "bgr"] | None = None
+    """For ACT files: "rgb" if the JPEG frames look right in a viewer. ALOHA's own have red and blue swapped."""
     cameras: tuple[str, ...] | None = Field(default=None, min_length=1)
     fps: float | None = Field(default=None, gt=0)
-    """The true rate of the rows, where the dataset declares a wrong one."""
+    """The true rate of the rows, where the dataset states none or a wrong one."""
     urdf: PathText | None = None
     joint_unit: JointUnit | None = None
     calibration: Annotated[tuple[PathText, ...], BeforeValidator(_as_list)] = Field(default=(), max_length=2)
@@ -68,7 +80,7 @@ class MixtureConfig(Settings):
     max_fps: float | None = Field(default=None, gt=0)
     """Leaves out faster sources, as the paper does with 50 Hz RoboCOIN in action SFT."""
     max_side: int | None = Field(default=None, ge=16)
-    """Shrinks larger pictures while decoding. The paper keeps the recorded size."""
+    """Shrinks larger images while decoding. The paper keeps the recorded size."""
     frame_cache_mb: float = Field(default=0, ge=0)
     """Decoded frames that each process keeps."""
     neighbours: int | None = Field(default=None, ge=1, le=64)

@@ -15,6 +15,7 @@ from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import lfs_pointers, walk
 from thinkworld_episodes.hub import hub_dataset, local_path
+from thinkworld_episodes.media.clips import ImageReader
 from thinkworld_episodes.readers.contract import Contents
 from thinkworld_episodes.sampling.alignment import aligned
 from thinkworld_episodes.source import Source
@@ -24,6 +25,14 @@ if TYPE_CHECKING:
     from thinkworld_episodes.readers.detection import Survey
 
 SourceLike = SourceConfig | str | Path
+# The settings that only some of our readers use, and those readers' formats.
+FORMAT_SETTINGS = {
+    "media": ["questions"],
+    "recorded_by": ["egoverse"],
+    "split": ["rlds", "robomimic"],
+    "orientation": ["libero"],
+    "jpeg_channels": ["act"],
+}
 
 
 def as_config(source: SourceLike) -> SourceConfig:
@@ -31,11 +40,22 @@ def as_config(source: SourceLike) -> SourceConfig:
 
 
 def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
+    """Finds a source's files, downloading them if need be, and tells their format."""
+    if not all(
+        find_spec(module) for module in ("av", "pyarrow", "h5py", "scipy", "filelock", "google_crc32c")
+    ):
+        raise ModuleNotFoundError("Reading datasets needs the codecs: install thinkworld-episodes[readers].")
     from thinkworld_episodes.readers.detection import Survey
 
-    if not all(find_spec(module) for module in ("av", "pyarrow", "h5py", "scipy", "filelock")):
-        raise ModuleNotFoundError("Reading datasets needs the codecs: install thinkworld-episodes[readers].")
-    return Survey(local_path(config.path, download_limit))
+    return Survey(local_path(config.path, download_limit), detect=config.reader is None)
+
+
+def _check_settings(config: SourceConfig, source_format: str) -> None:
+    for key, formats in FORMAT_SETTINGS.items():
+        if getattr(config, key) and source_format not in formats and config.reader is None:
+            raise InputError(
+                f"`{key}` is for {' and '.join(formats)} sources, and {config.path} is {source_format}: remove it."
+            )
 
 
 def open_unchecked(
@@ -53,29 +73,29 @@ def open_unchecked(
             raise InputError(f"{pointers}.") from None
         raise
     contents = reader.contents
-    for key, only in {"media": "questions", "recorded_by": "egoverse"}.items():
-        if getattr(config, key) and contents.format != only:
-            raise InputError(
-                f"`{key}` is for {only} sources, and {config.path} is {contents.format}: remove it."
-            )
+    _check_settings(config, contents.format)
+    notes = found.notes()
     if profile is None:
-        layout, match = choose_layout(config, contents)
+        layout, match, doubts = choose_layout(config, reader)
+        notes += doubts
     else:
         layout, match = Layout(profile, contents), f"embodiment {profile.name}"
     columns = sorted((key, column.width, column.names) for key, column in contents.columns.items())
-    declared = json.dumps([contents.robot_type, float(contents.fps), columns])
+    declared = json.dumps([contents.robot_type, float(contents.fps or layout.embodiment.fps), columns])
     layout, index = index_source(found.path, reader, layout, config)
-    body, notes = layout.embodiment, found.notes()
-    if body.fps != contents.fps and not config.fps:
-        notes.append(f"it declares {contents.fps:g} fps, but is read at the {body.fps:g} of {body.name}")
+    embodiment = layout.embodiment
+    if contents.fps not in (None, embodiment.fps) and not config.fps:
+        notes.append(
+            f"it declares {contents.fps:g} fps, but is read at the {embodiment.fps:g} of {embodiment.name}"
+        )
     up = None
     if layout.head and (axis := layout.profile.up):
         up = tuple(float(f"{axis[0]}1") if name == axis[1] else 0.0 for name in "xyz")
     hub = hub_dataset(config.path)
     source = Source(
-        name=hub["id"] if hub else found.path.name + (f"/{config.recorded_by}" if config.recorded_by else ""),
+        name=hub["id"] if hub else found.name + (f"/{config.recorded_by}" if config.recorded_by else ""),
         format=contents.format,
-        embodiment=body,
+        embodiment=embodiment,
         config=config,
         root=reader.root,
         index=index,
@@ -83,6 +103,7 @@ def open_unchecked(
         up=up,
         why_no_wrists=layout.why_no_wrists,
         notes=tuple(notes),
+        image_reader=reader if isinstance(reader, ImageReader) else None,
         robot_type=contents.robot_type,
         profile=layout.profile,
         declared=hashlib.sha256(declared.encode()).hexdigest()[:12],
@@ -106,7 +127,7 @@ def _usable(source: Source) -> Source:
 
 
 def open_source(source: SourceLike) -> Source:
-    """Opens a folder, a file or a hub dataset. Raises `ValueError` if nothing in it is usable."""
+    """Opens a folder, a file or a hub dataset. Raises `InputError` if nothing in it is usable."""
     config = as_config(source)
     return _usable(open_unchecked(config, survey(config))[0])
 
@@ -123,9 +144,12 @@ def open_sources(configs: Iterable[SourceLike]) -> list[Source]:
     A collection, such as a folder of LeRobot datasets, gives a source for each usable member.
     """
     sources = aligned([source for config in configs for source in _members(as_config(config))])
-    bodies: list[Embodiment] = list(dict.fromkeys(source.embodiment for source in sources))
-    names = distinct([body.name for body in bodies], "-")
-    renamed = {body: body.model_copy(update={"name": name}) for body, name in zip(bodies, names, strict=True)}
+    embodiments: list[Embodiment] = list(dict.fromkeys(source.embodiment for source in sources))
+    names = distinct([embodiment.name for embodiment in embodiments], "-")
+    renamed = {
+        embodiment: embodiment.model_copy(update={"name": name})
+        for embodiment, name in zip(embodiments, names, strict=True)
+    }
     return [
         replace(source, name=name, embodiment=renamed[source.embodiment])
         for source, name in zip(sources, distinct([source.name for source in sources], "-"), strict=True)
@@ -137,13 +161,13 @@ def _members(config: SourceConfig) -> list[Source]:
     parts = found.parts(config)
     if len(parts) < 2:
         return [_usable(open_unchecked(config, found)[0])]
-    members, refused = [], found.notes() if found.lerobot else []
+    members, refused = [], found.notes() if parts[0].path != config.path else []
     for part in parts:
         try:
             members.append(
                 _usable(open_unchecked(part, found if part.path == config.path else survey(part))[0])
             )
-        except ValueError as error:
+        except InputError as error:
             refused.append(f"skipped from its collection: {error}")
     if not members:
         raise InputError(f"{config.path} has nothing to train on; {refused[-1]}")

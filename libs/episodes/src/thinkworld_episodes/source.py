@@ -14,7 +14,7 @@ from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
 from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.indexing.index import FLAGS, Index, Record
-from thinkworld_episodes.media.clips import read_clip, video_times
+from thinkworld_episodes.media.clips import ImageReader, read_clip, video_times
 from thinkworld_episodes.media.frame_cache import FRAMES
 from thinkworld_episodes.sampling.history import even_history, history_indices
 from thinkworld_episodes.types import Embodiment, Image, Observation, Sample, WristPath
@@ -49,6 +49,8 @@ class Source:
     up: tuple[float, ...] | None
     why_no_wrists: str
     notes: tuple[str, ...] = ()
+    image_reader: ImageReader | None = None
+    """The source's reader, if it decodes its own images."""
     robot_type: str = ""
     """As the dataset declares it."""
     profile: Profile | None = None
@@ -302,7 +304,14 @@ class Source:
                 [min(frame, record.image_frames - 1) for frame in missing] if record.image_frames else missing
             )
             wanted = held if times is None else times[held].tolist()
-            decoded = read_clip(self.root, self.index.version, record.clips[camera], wanted, config.max_side)
+            decoded = read_clip(
+                self.root,
+                self.index.version,
+                record.clips[camera],
+                wanted,
+                config.max_side,
+                self.image_reader,
+            )
             for frame, image in zip(missing, decoded, strict=True):
                 # Samples share these arrays, so an edit in place would corrupt the others.
                 image.flags.writeable = False

@@ -138,7 +138,7 @@ class Layout:
             action_names=_names("action_names", profile.action_names, self._action_vector, self.actions),
             hands=hands or 2,
             human=profile.human,
-            fps=profile.fps or contents.fps,
+            fps=profile.fps or contents.fps or 0,
             joint_unit=profile.joint_unit,
             **profile.model_dump(include={"horizon", "history_rate"}, exclude_none=True),
         )

@@ -64,6 +64,22 @@ class Arm(Settings):
         return self
 
 
+class Gripper(Settings):
+    """The conventions that the last action channel may have. The recorded values say which it has."""
+
+    conventions: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """The commands for open and for closed, by the channel's name under that convention."""
+    finger: str | None = None
+    """The state channel that grows from 0 to `travel` as the gripper opens."""
+    travel: float = Field(default=1, gt=0)
+
+    @model_validator(mode="after")
+    def _open_is_not_closed(self) -> Self:
+        if any(opened == closed for opened, closed in self.conventions.values()):
+            raise InputError("each of `conventions` needs two different commands, open and then closed")
+        return self
+
+
 class Match(Settings):
     """What a dataset must declare for a preset to be chosen without being named."""
 
@@ -77,6 +93,8 @@ class Match(Settings):
     names: dict[str, str] = Field(default_factory=dict)
     """A pattern over a column's channel names, joined by spaces and in lower case."""
     camera_size: tuple[int, int] | None = None
+    ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    """The lowest and highest value of some channels. Episodes outside them have another convention."""
 
 
 class Profile(Settings):
@@ -86,6 +104,8 @@ class Profile(Settings):
     human: bool = False
     hands: int | None = Field(default=None, ge=1, le=2)
     fps: float | None = Field(default=None, gt=0)
+    usual_fps: float | None = Field(default=None, gt=0)
+    """For a format that states no rate: the rate once the user has named this embodiment."""
     horizon: float | None = Field(default=None, gt=0)
     history_rate: float | None = Field(default=None, gt=0)
     cameras: Names = ()
@@ -97,11 +117,14 @@ class Profile(Settings):
     actions: Names | None = None
     state_names: Names | None = None
     action_names: Names | None = None
+    gripper: Gripper = Gripper()
     wrists: tuple[Pose, ...] = Field(default=(), max_length=2)
     """Left first."""
     head: Pose | None = None
     """For people: the head camera, whose +z axis looks forward."""
     up: Axis | None = None
+    check_up: bool = False
+    """Masks the wrists of episodes in which the head is not upright along `up`."""
     arms: tuple[Arm, ...] = Field(default=(), max_length=2)
     urdf: str | None = None
     joint_unit: JointUnit | None = None
@@ -134,7 +157,7 @@ def load_profiles(embodiment: str) -> list[Profile]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        known = [name for table in (Profile, Pose, Arm, Match) for name in table.model_fields]
+        known = [name for table in (Profile, Pose, Arm, Gripper, Match) for name in table.model_fields]
         guess = get_close_matches(str(first["loc"][-1]), known, n=1) if key else []
         reasons = {
             "extra_forbidden": f"is not a known key; {f'the nearest is {guess[0]}' if guess else 'remove it'}"

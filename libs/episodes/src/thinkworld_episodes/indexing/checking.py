@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from thinkworld_episodes.config import SourceConfig
+from thinkworld_episodes.embodiments.conventions import screened
 from thinkworld_episodes.embodiments.layout import Layout
 from thinkworld_episodes.files import in_threads
 from thinkworld_episodes.indexing.cameras import THUMBNAIL_SIDE, CameraTally, Outage, outages
@@ -55,10 +57,12 @@ class Checker:
     def _labelled(self, found: Iterable[Episode | Problem]) -> Iterator[tuple[Episode | Problem, Any, bool]]:
         """Each item, an episode's rows, and whether its cameras are to be checked."""
         count = 0
-        for item in _without_excluded(found, self._config.exclude):
+        for item in _without_excluded(screened(found, self._layout), self._config.exclude):
             if isinstance(item, Problem):
                 yield item, None, False
                 continue
+            if self._config.instruction and not item.answers:
+                item = replace(item, texts=[text or self._config.instruction for text in item.texts])
             try:
                 if self._config.require_instruction and is_blank(item):
                     raise Unusable("blank instruction")
@@ -125,8 +129,8 @@ class Checker:
             yield Problem("the timestamps stall or jump, and the windows across that are masked", name, where)
         if clock.period:
             declared, used = self._layout.contents.fps, self._layout.embodiment.fps
-            if all(abs(1 / clock.period / fps - 1) > RATE_TOLERANCE for fps in (declared, used)):
-                kind = f"timestamps are not at {declared:g} fps (set `fps` if they are right)"
+            if all(abs(1 / clock.period / fps - 1) > RATE_TOLERANCE for fps in (declared or used, used)):
+                kind = f"timestamps are not at {declared or used:g} fps (set `fps` if they are right)"
                 yield Problem(kind, name, f"{1 / clock.period:.3g} fps")
 
 

@@ -25,7 +25,7 @@ from thinkworld_episodes.indexing.cache import cache_folder, digest, fingerprint
 from thinkworld_episodes.indexing.checking import Checked, Checker
 from thinkworld_episodes.indexing.identity import ContentDigests
 from thinkworld_episodes.indexing.index import FLAGS, Index, Summary, row_type
-from thinkworld_episodes.media.clips import read_clip
+from thinkworld_episodes.media.clips import ImageReader, read_clip
 from thinkworld_episodes.readers.contract import Problem, Reader
 
 # An outdated index may still serve a run that began before the dataset changed.
@@ -52,7 +52,7 @@ def index_source(path: Path, reader: Reader, layout: Layout, config: SourceConfi
 def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig) -> Index:
     """The index of these files under these settings, built first if the cache has none."""
     profile = layout.profile
-    choices = config.model_dump(include={"exclude", "require_instruction", "media", "recorded_by"})
+    choices = config.model_dump(mode="json", exclude={"path", "embodiment", "weight", "withhold"})
     settings = digest(path, reader.root, profile.model_dump(), choices, layout.dead_cameras)
     files = fingerprint(reader.files()), fingerprint(filter(None, [profile.urdf, *profile.calibration]))
     folder = cache_folder() / "indexes" / settings / digest(settings, files, layout.embodiment.cameras)
@@ -67,7 +67,8 @@ def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig)
         _remove_outdated(folder.parent)
         found = reader.scan(layout.keys, layout.embodiment.cameras)
         progress = tqdm(found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None)
-        checker = Checker(layout, config, partial(read_clip, reader.root, folder.name))
+        images = reader if isinstance(reader, ImageReader) else None
+        checker = Checker(layout, config, partial(read_clip, reader.root, folder.name, reader=images))
         with atomic_folder(folder) as draft:
             summary = _write(draft, checker.run(progress), layout.embodiment.fps, reader.root)
             summary.dead_cameras = checker.cameras.dead()

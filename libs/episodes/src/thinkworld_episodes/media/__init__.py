@@ -1,1 +1,1 @@
-"""Turns a place in a user's file into RGB pictures."""
+"""Turns a position in a user's file into RGB images."""

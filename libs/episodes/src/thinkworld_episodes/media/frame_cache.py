@@ -10,15 +10,15 @@ class FrameCache:
     """First in, first out: with shuffled windows, recent use says nothing about the next."""
 
     def __init__(self) -> None:
-        self._pictures: OrderedDict[Hashable, Image] = OrderedDict()
-        self.get = self._pictures.get
+        self._images: OrderedDict[Hashable, Image] = OrderedDict()
+        self.get = self._images.get
         self.bytes = 0
 
-    def put(self, key: Hashable, picture: Image, limit: float) -> None:
-        if self._pictures.setdefault(key, picture) is picture:
-            self.bytes += picture.nbytes
-        while self.bytes > limit and self._pictures:
-            self.bytes -= self._pictures.popitem(last=False)[1].nbytes
+    def put(self, key: Hashable, image: Image, limit: float) -> None:
+        if self._images.setdefault(key, image) is image:
+            self.bytes += image.nbytes
+        while self.bytes > limit and self._images:
+            self.bytes -= self._images.popitem(last=False)[1].nbytes
 
 
 FRAMES = FrameCache()

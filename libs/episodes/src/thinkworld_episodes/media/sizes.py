@@ -6,11 +6,11 @@ from PIL import Image as Pillow
 from thinkworld_episodes.types import Image
 
 
-def shrunk(picture: Image, max_side: int | None) -> Image:
+def shrunk(image: Image, max_side: int | None) -> Image:
     """The same shape with no side over `max_side`, by averaging; never larger than it was."""
-    height, width = picture.shape[:2]
+    height, width = image.shape[:2]
     if max_side is None or max(width, height) <= max_side:
-        return picture
+        return image
     scale = max_side / max(width, height)
     size = max(1, round(width * scale)), max(1, round(height * scale))
-    return np.array(Pillow.fromarray(picture).resize(size, Pillow.Resampling.BOX))
+    return np.array(Pillow.fromarray(image).resize(size, Pillow.Resampling.BOX))

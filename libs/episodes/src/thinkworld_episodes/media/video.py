@@ -12,13 +12,15 @@ from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 
 from thinkworld_episodes.media.sizes import shrunk
+from thinkworld_episodes.media.tone_mapping import HDR_TRANSFERS, tone_mapped
 from thinkworld_episodes.types import Image
 
 # No packet is stored more than this many seconds after its turn to be shown.
 MAX_REORDERING = 1.0
 # Their decoders can drop a frame that nothing refers to. HEVC's flag of that name is not safe to use.
 SKIPPING_CODECS = ("h264", "mpeg4")
-HDR_TRANSFERS = (16, 18)
+# LeRobot needs PyAV 15, which converts colours on one thread and uses a file's matrix only if the target differs.
+_OLD_AV = int(av.__version__.split(".")[0]) < 17
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Video:
         self._can_skip = self._codec.name in SKIPPING_CODECS
         self._tick = float(stream.time_base or 1)
         self._origin = self._stream.start_time or 0
+        # Without the index, the file is scanned instead. PyAV has it from version 17.
+        self._index: Any = getattr(stream, "index_entries", ())
         self._colours = VideoReformatter()
         self.rate = float(self._stream.average_rate or self._stream.guessed_rate or 0)
 
@@ -61,10 +65,6 @@ class Video:
 
     def close(self) -> None:
         self._file.close()
-
-    @property
-    def is_hdr(self) -> bool:
-        return self._codec.color_trc in HDR_TRANSFERS
 
     def times(self) -> NDArray[np.float64]:
         """The time of every frame, ascending. Reads the whole file but decodes nothing."""
@@ -79,12 +79,12 @@ class Video:
 
     def is_cut_short(self) -> bool:
         """Whether the header lists packets beyond the end of the file."""
-        entries = self._stream.index_entries
+        entries = self._index
         return len(entries) > 0 and entries[-1].pos + entries[-1].size > self.path.stat().st_size
 
     def extent(self) -> Extent:
         """Counts the frames whose bytes are present, and checks that the last key frame decodes."""
-        entries, size = self._stream.index_entries, self.path.stat().st_size
+        entries, size = self._index, self.path.stat().st_size
         if self._stream.frames and len(entries) >= self._stream.frames:
             # An MP4 lists its packets in a header, which may outlive the rest of a broken download.
             whole = bisect_left(
@@ -109,17 +109,17 @@ class Video:
     def read(self, times: Sequence[float], tolerance: float, max_side: int | None = None) -> list[Image]:
         """The upright frames within `tolerance` seconds of the ascending `times`."""
         targets = [self._origin + time / self._tick for time in times]
-        pictures = {}
+        images = {}
         try:
             runs, stamps = self._plan(targets, tolerance / self._tick)
             for run in runs:
                 for frame in self._decode(run, set(stamps)):
-                    pictures[frame.pts] = self._rgb(frame, max_side)
+                    images[frame.pts] = self._rgb(frame, max_side)
         except av.FFmpegError as error:
             raise OSError(error.strerror) from error
-        if not pictures.keys() >= set(stamps):
+        if not images.keys() >= set(stamps):
             raise OSError("a frame does not decode")
-        return [pictures[stamp] for stamp in stamps]
+        return [images[stamp] for stamp in stamps]
 
     def _packets_from(self, stamp: float) -> Iterator[Any]:
         """Packets in decoding order, from a key frame that is shown at or before `stamp`."""
@@ -168,7 +168,9 @@ class Video:
 
     def _has_key_frame(self, after: Any, until: float) -> bool:
         """Whether a seek would save reading, as far as the file's index tells."""
-        entries = self._stream.index_entries
+        entries = self._index
+        if len(entries) == 0:
+            return (until - after.pts) * self._tick > MAX_REORDERING
         key = entries.search_timestamp(int(until))
         return key >= 0 and entries[key].timestamp > after.pts + (after.duration or 0)
 
@@ -180,8 +182,11 @@ class Video:
         self._codec.flush_buffers()
 
     def _rgb(self, frame: Any, max_side: int | None) -> Image:
+        options = {"dst_color_range": "JPEG", "dst_colorspace": "DEFAULT"} if _OLD_AV else {"threads": 1}
         pixels: Any = self._colours.reformat(
-            frame, format="rgb24", interpolation="BILINEAR", src_color_range=frame.color_range, threads=1
+            frame, format="rgb24", interpolation="BILINEAR", src_color_range=frame.color_range, **options
         ).to_ndarray()
+        if self._codec.color_trc in HDR_TRANSFERS:
+            pixels = tone_mapped(pixels, self._codec.color_trc, self._codec.color_primaries)
         upright = np.rot90(pixels, round(frame.rotation / 90)) if frame.rotation else pixels
         return np.ascontiguousarray(shrunk(upright, max_side))

@@ -1,4 +1,4 @@
-"""What every reader gives: a quick look at a source's contents, and a full scan of its episodes."""
+"""The interface of a dataset format: a reader declares a source's contents, and scans its episodes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,8 +12,11 @@ from thinkworld_episodes.media.clips import Clip
 
 
 class Column(NamedTuple):
+    """Numbers that a source records at every frame."""
+
     width: int
     names: tuple[str, ...] = ()
+    """One for each channel, where the source names them."""
 
 
 class Vector(NamedTuple):
@@ -32,10 +35,12 @@ class Contents:
     """What a source declares, known without reading its episodes."""
 
     format: str
-    fps: float
+    fps: float | None
+    """Frames per second. None where the files do not state it: the user is then asked to."""
     cameras: Mapping[str, tuple[int, int] | None]
     """Height and width, where declared, by short name and in the source's order."""
     columns: Mapping[str, Column] = field(default_factory=dict)
+    """`observation.state` or `state` is the state by default, and `action` or `actions` the actions."""
     robot_type: str = ""
     state: Vector | None = None
     actions: Vector | None = None
@@ -48,13 +53,18 @@ class Contents:
 
 @dataclass(frozen=True)
 class Episode:
+    """One recording, with its numbers in memory and its images left where they are."""
+
     name: str
+    """Unique within the source. Messages show it, and `exclude` takes it."""
     length: int
+    """The number of frames."""
     clips: Mapping[str, Clip]
+    """Where each camera's images are."""
     texts: Sequence[str]
     """The instructions that occur in it."""
     text_ids: NDArray[np.integer] | int = 0
-    """Each frame's place in `texts`."""
+    """Each frame's index in `texts`."""
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """`[length, width]` each."""
     times: NDArray[np.float64] | None = None
@@ -75,10 +85,11 @@ class Problem(NamedTuple):
     """Something wrong with the episode `name`, or with the whole source where that is empty."""
 
     kind: str
+    """Problems of one kind are counted together, so what varies belongs in `detail`."""
     name: str = ""
     detail: str = ""
     skipped_frames: int | None = None
-    """Set when the episode is skipped for it."""
+    """The episode's length, or 0 if that is unknown, where it is skipped for this problem."""
 
 
 class Unusable(Exception):
@@ -92,14 +103,33 @@ class Unusable(Exception):
 
 
 class Reader(Protocol):
+    """A dataset format. It is built as `Reader(path, config)`, from a local `Path` and the `SourceConfig`.
+
+    The constructor runs whenever the source is opened, so it should read little. The result of `scan` is
+    checked and cached. A reader whose images are not in videos also has the `read_images` of an `ImageReader`.
+    """
+
     root: Path
+    """The folder from which the paths of its clips start."""
     contents: Contents
 
     def files(self) -> Iterable[str | Path]:
-        """Every file whose change makes the scan stale."""
+        """Lists every file whose change calls for a new scan."""
 
     def scan(self, columns: Sequence[str], cameras: Sequence[str]) -> Iterator[Episode | Problem]:
-        """Each listed episode once, whole or as the reason to skip it, among any other problems."""
+        """Yields each episode once, in a fixed order: whole, or as the `Problem` for which it is skipped.
+
+        Args:
+            columns: The keys of `contents.columns` that each episode needs. It may have more.
+            cameras: Likewise, of `contents.cameras`.
+        """
+
+
+def joined_columns(keys: Sequence[str], columns: Mapping[str, Column]) -> Vector | None:
+    """Describes those of `keys` that the source has as one state or action, or gives None if it has none."""
+    widths = {key: columns[key].width for key in keys if key in columns}
+    names = [f"{key.rpartition('/')[2]}_{index}" for key, width in widths.items() for index in range(width)]
+    return Vector(tuple(widths), tuple(names), widths) if widths else None
 
 
 def as_columns(arrays: Mapping[str, Any], length: int, contents: Contents) -> dict[str, NDArray[Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.files import VIDEO_SUFFIXES, folder_of, in_threads, with_suffix
 from thinkworld_episodes.media.clips import EXACT, Clip
 from thinkworld_episodes.media.video import Video
@@ -18,7 +19,7 @@ MAX_STEP_RATE = 50
 
 
 class VideoReader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, config: SourceConfig) -> None:
         self.root = folder_of(path)
         self._videos = with_suffix(path, VIDEO_SUFFIXES)
         beside = with_suffix(path, CAPTION_SUFFIXES) if path.is_dir() else sorted(self.root.iterdir())
@@ -48,12 +49,10 @@ class VideoReader:
             with Video(path) as video:
                 times = video.times()
                 video.read(times[:1].tolist(), EXACT)
-                is_hdr, is_cut = video.is_hdr, video.is_cut_short()
+                is_cut = video.is_cut_short()
         except OSError as error:
             yield Unusable("unreadable video", error).skip(name, 0)
             return
-        if is_hdr:
-            yield Problem("HDR video is read without tone mapping, and looks pale", name)
         if is_cut:
             yield Problem("the video is cut short, and its start is used", name, f"{times[-1]:.1f} s")
         spans = []

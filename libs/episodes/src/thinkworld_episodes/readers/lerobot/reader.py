@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import in_threads, walk, with_suffix
 from thinkworld_episodes.media.clips import Clip
@@ -35,7 +36,7 @@ def episode_name(number: int) -> str:
 class LeRobotReader:
     """Finds episodes by reading every data file, because the tables' pointers to them can be stale."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, config: SourceConfig) -> None:
         self.root = root
         self._info = read_info(root)
         self._data = self._top_folder(self._info.data_path, "data")

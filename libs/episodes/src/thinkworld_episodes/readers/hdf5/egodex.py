@@ -1,15 +1,18 @@
 """EgoDex: `<n>.hdf5` with poses beside `<n>.mp4` with one frame per pose."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 
-from thinkworld_episodes.files import HDF5_SUFFIXES, folder_of, in_threads, with_suffix
+from thinkworld_episodes.config import SourceConfig
+from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.files import HDF5_SUFFIXES, folder_of, in_threads, walk, with_suffix
 from thinkworld_episodes.media.clips import Clip
 from thinkworld_episodes.readers.contract import Column, Contents, Episode, Problem, Unusable, as_columns
+from thinkworld_episodes.readers.hdf5.base import HDF5_FAULTS, as_text, open_hdf5
 from thinkworld_episodes.readers.video_checks import open_checked
 
 FPS = 30
@@ -18,10 +21,16 @@ NO_DESCRIPTION = ("", "none", "description unavailable.")
 
 
 class EgoDexReader:
-    def __init__(self, path: Path, example: Path) -> None:
+    def __init__(self, path: Path, config: SourceConfig) -> None:
         self.root, self._path = folder_of(path), path
-        with h5py.File(example, "r", locking=False) as file:
-            joints = list(file["transforms"])
+        for example in walk(path):
+            if example.lower().endswith(HDF5_SUFFIXES):
+                with suppress(*HDF5_FAULTS), open_hdf5(Path(example)) as file:
+                    if "transforms/camera" in file:
+                        joints = list(file["transforms"])
+                        break
+        else:
+            raise InputError(f"{path} holds no whole EgoDex file: download it again.")
         columns = {f"transforms/{joint}": Column(16) for joint in joints}
         columns |= {f"confidences/{joint}": Column(1) for joint in joints}
         self.contents = Contents("egodex", FPS, {CAMERA: None}, columns)
@@ -43,7 +52,7 @@ class EgoDexReader:
     def _episode(self, path: Path, keys: Sequence[str]) -> Episode | Problem:
         name, length = path.relative_to(self.root).with_suffix("").as_posix(), 0
         try:
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 length, text = len(file["transforms/camera"]), description(file.attrs)
                 # Files without confidences say nothing against their poses.
                 trusted = {key: np.ones(length) for key in keys if key.startswith("confidences/")}
@@ -66,8 +75,7 @@ def description(attributes: Mapping[str, Any]) -> str:
     """A reversible task describes both directions, and an attribute says which one the episode shows."""
 
     def text(key: str) -> str:
-        value = attributes.get(key, "")
-        return (value.decode(errors="replace") if isinstance(value, bytes) else str(value)).strip()
+        return as_text(attributes.get(key, ""))
 
     chosen = "llm_description2" if text("which_llm_description") == "2" else "llm_description"
     return next((text(key) for key in (chosen, "description") if text(key).lower() not in NO_DESCRIPTION), "")

@@ -1,0 +1,52 @@
+"""Opens Zarr arrays, with the image codecs that robot datasets use and without pickle."""
+
+import json
+import warnings
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from thinkworld_episodes.errors import InputError
+
+# What Zarr and its codecs raise for damaged metadata or chunks. They share no base class.
+ZARR_FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError)
+
+
+def open_zarr(store: Any, key: str = "") -> Any:
+    """Opens the array `key` of a folder or a Zarr store, for reading.
+
+    Raises:
+        InputError: The array needs a codec that is not installed, or holds pickled objects.
+    """
+    import zarr
+
+    with warnings.catch_warnings():
+        # Zarr warns that the variable-length bytes which EgoVerse uses are not yet in its specification.
+        warnings.simplefilter("ignore")
+        try:
+            array = zarr.open_array(store, path=key, mode="r")
+        except ValueError as error:
+            if "imagecodecs_" not in str(error):
+                raise
+            if not _register_image_codecs():
+                raise InputError(
+                    f"{key} is compressed with JPEG XL or another image codec:"
+                    " install thinkworld-episodes[image-codecs]."
+                ) from None
+            array = zarr.open_array(store, path=key, mode="r")
+        description = array.metadata.to_dict()
+    codecs = [description.get(part) for part in ("filters", "compressor", "codecs")]
+    if "pickle" in json.dumps(codecs, default=repr).lower():
+        raise InputError(f"{key or store} holds pickled objects, which could run code: store plain arrays.")
+    return array
+
+
+@cache
+def _register_image_codecs() -> bool:
+    """Diffusion Policy's copy of these codecs has the same ids and settings as the library's own."""
+    if not find_spec("imagecodecs"):
+        return False
+    from imagecodecs.numcodecs import register_codecs
+
+    register_codecs(verbose=False)
+    return True
