@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thinkworld_episodes.atomic import write_atomically
-from thinkworld_episodes.embodiments.profile import preset_names
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.hub import TooLargeToFetch
 from thinkworld_episodes.inspection import DOWNLOAD_LIMIT
@@ -54,7 +53,7 @@ def write_embodiment(source: SourceLike, path: str | Path) -> Path:
         FileExistsError: If the file exists. It is never overwritten.
         InputError: If the source cannot be read, or is a collection of several datasets.
     """
-    from thinkworld_episodes.embodiments.matching import choose_layout
+    from thinkworld_episodes.embodiments.layout import Layout
 
     path, config = Path(path).expanduser(), as_config(source)
     if path.exists():
@@ -68,7 +67,7 @@ def write_embodiment(source: SourceLike, path: str | Path) -> Path:
             raise
         found = survey(config.model_copy(update={"path": str(large.metadata)}))
     opened, contents = open_unchecked(config, found)
-    layout, _ = choose_layout(config, contents)
+    layout = Layout(opened.profile, contents)
     lines = ["# A starting point. Check every line, and name this file as the source's `embodiment`."]
     if contents.columns:
         widths = [f"{key} ({column.width})" for key, column in list(contents.columns.items())[:40]]
@@ -89,7 +88,7 @@ def _comment(text: str) -> str:
 
 def _known(source: Source, layout: "Layout") -> Iterable[str]:
     embodiment, profile = source.embodiment, layout.profile
-    is_preset = profile.name in preset_names() and profile.name != "generic"
+    is_preset = profile.name != "generic" and source.match.startswith(("preset", "embodiment"))
     if is_preset:
         yield _setting("extends", profile.name)
     yield _setting("name", embodiment.name)
