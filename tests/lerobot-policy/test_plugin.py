@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import runpy
+import shlex
 import signal
 import subprocess
 import sys
@@ -17,7 +19,7 @@ pytest.importorskip("lerobot_policy_thinkworld")
 import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import make_pre_post_processors
-from lerobot.scripts import lerobot_rollout
+from lerobot.scripts import lerobot_eval, lerobot_rollout
 from lerobot.utils.feature_spec import FeatureSpec
 
 from lerobot_policy_thinkworld import ThinkWorldConfig
@@ -231,6 +233,40 @@ def test_real_time_chunks_equal_the_policys_however_lerobot_cuts_or_pads_its_que
     second = plugin.predict_action_chunk(batch_of(observation_at(5)), delay, queued)[0]
     expected = policy.infer(observation_at(5), remaining=first[5 : 5 + kept], committed=min(delay, kept))
     np.testing.assert_array_equal(second, expected)
+
+
+def test_lerobot_eval_gets_the_policys_actions_in_each_episode(checkpoint, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(HERE)
+    from stand_in.simulator import Arm
+
+    options = [
+        "--env.type=stand_in",
+        "--eval.n_episodes=2",
+        "--eval.batch_size=1",
+        "--eval.use_async_envs=false",
+    ]
+    monkeypatch.setattr(
+        sys, "argv", ["lerobot-eval", f"--policy.path={checkpoint}", f"--output_dir={tmp_path}", *options]
+    )
+    lerobot_eval.main()
+    policy = Policy.from_pretrained(checkpoint)
+    assert len(Arm.steps) == 16
+    for episode in (Arm.steps[:8], Arm.steps[8:]):
+        policy.reset()
+        chunks = [
+            policy.infer(Observation(seen["pixels"], TASK, seen["agent_pos"]))[:6] for seen, _ in episode[::6]
+        ]
+        np.testing.assert_array_equal([action for _, action in episode], np.concatenate(chunks)[:8])
+
+
+def test_the_manuals_command_gets_as_far_as_the_serial_port(checkpoint, lerobot, tmp_path):
+    manual = (HERE.parents[1] / "docs/deploying.md").read_text()
+    line = re.search(r"^lerobot-rollout (.*?)\n```", manual, re.M | re.S)[1].replace("\\\n", "")
+    line = line.replace("runs/mine", str(checkpoint)).replace("/dev/ttyACM0", str(tmp_path / "absent"))
+    with pytest.raises(ConnectionError, match="absent"):
+        lerobot(
+            *shlex.split(line), f"--robot.calibration_dir={tmp_path}", '--policy.robot_keys={"front": "front"}'
+        )
 
 
 def test_a_batch_of_environments_as_lerobot_eval_gives_it(checkpoint):
