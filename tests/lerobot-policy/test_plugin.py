@@ -265,7 +265,9 @@ def test_the_manuals_command_gets_as_far_as_the_serial_port(checkpoint, lerobot,
     line = line.replace("runs/mine", str(checkpoint)).replace("/dev/ttyACM0", str(tmp_path / "absent"))
     with pytest.raises(ConnectionError, match="absent"):
         lerobot(
-            *shlex.split(line), f"--robot.calibration_dir={tmp_path}", '--policy.robot_keys={"front": "front"}'
+            *shlex.split(line),
+            f"--robot.calibration_dir={tmp_path}",
+            '--policy.robot_keys={"front": "front"}',
         )
 
 

@@ -1,6 +1,7 @@
 """Our model server under vla-eval's own client and orchestrator. Skipped unless that package is installed."""
 
 import asyncio
+import tomllib
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from scipy.spatial.transform import Rotation
 from websockets.sync.client import connect
 
 from thinkworld_episodes import Embodiment
+from thinkworld_episodes.embodiments.profile import PRESETS
 from thinkworld_episodes.sampling.history import even_history
 from thinkworld_policy import Policy, save_model
 from thinkworld_policy.serving import ServerConfig, cli, libero
@@ -94,6 +96,23 @@ def test_rotation_vectors_return_to_the_datasets_side_of_a_half_turn(w):
     np.testing.assert_allclose(
         libero.dataset_state(np.r_[1, 2, 3, shortest, 4, 5]), [1, 2, 3, *recorded, 4, 5]
     )
+
+
+def test_each_gripper_of_the_preset_reaches_the_simulator_as_open_and_closed():
+    preset = tomllib.loads((PRESETS / "libero.toml").read_text())
+    assert len(preset["gripper"]["conventions"]) == 2
+    for name, opened_and_closed in preset["gripper"]["conventions"].items():
+        embodiment = LIBERO.model_copy(update={"action_names": (*POSE, name)})
+        actions = np.float32([[0, 0, 0, 0, 0, 0, value] for value in opened_and_closed])
+        assert libero.is_libero(embodiment)
+        assert libero.simulator_actions(actions, embodiment)[:, -1].tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("gripper", ["gripper_open", "gripper_unknown"])
+def test_a_gripper_that_would_not_be_converted_is_refused(make_server, gripper):
+    spy = Spy(LIBERO.model_copy(update={"action_names": (*POSE, gripper)}))
+    with pytest.raises(ValueError, match="LIBERO closes at 1"):
+        make_server(spy, state_order=LIBERO.state_names).observation(frame(0))
 
 
 @pytest.mark.parametrize("fps", [20, 15, 5])

@@ -24,7 +24,7 @@ from thinkworld_episodes import InputError, Observation
 from thinkworld_policy import Policy
 from thinkworld_policy.inference.checks import NO_INSTRUCTION
 from thinkworld_policy.serving.config import refuse_stale_expert
-from thinkworld_policy.serving.libero import is_libero
+from thinkworld_policy.serving.libero import has_other_gripper
 from thinkworld_policy.serving.robot.lerobot import check_joint_unit, match_cameras, match_channels
 
 _ROLLOUT_FPS = 30
@@ -190,10 +190,10 @@ class ThinkWorldPolicy(PreTrainedPolicy):
         """Refuses a command whose robot, rate or simulator does not fit. Returns the robot's image shapes."""
         embodiment = self.embodiment
         simulator = parser.get_type_arg("env") or parser.get_type_arg("robot.env") or ""
-        if "libero" in simulator and is_libero(embodiment) and embodiment.action_names[-1] == "gripper_open":
+        if "libero" in simulator and has_other_gripper(embodiment):
             raise InputError(
-                "This checkpoint's gripper is 1 when open, but LIBERO closes at 1, and LeRobot does not convert"
-                " it: run it with `thinkworld eval --env libero`."
+                f"This checkpoint commands {embodiment.action_names[-1]}, but LIBERO closes at 1 and opens at -1,"
+                " and LeRobot converts nothing: run it with `thinkworld eval --env libero`."
             )
         if options.robot is None or options.robot.type == "sim":
             return {}

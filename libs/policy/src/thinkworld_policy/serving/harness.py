@@ -65,7 +65,14 @@ class ThinkWorldServer(ModelServer):
 
     def observation(self, obs: dict[str, Any]) -> Observation:
         """Converts the harness's observation to the checkpoint's names and conventions."""
-        observation = self.layout.observation(obs)
+        observation, embodiment = self.layout.observation(obs), self.policy.embodiment
+        converts = self._libero or type(self).actions is not ThinkWorldServer.actions
+        if "agentview" in obs.get("images", ()) and libero.has_other_gripper(embodiment) and not converts:
+            raise InputError(
+                f"This checkpoint commands {embodiment.action_names[-1]}, but LIBERO closes at 1 and opens at -1."
+                " Only gripper_open is converted, and only without --state-order and --action-order: leave"
+                " those out, or convert it in a subclass of ThinkWorldServer."
+            )
         if observation.state is None or self.config.state_order:
             return observation
         if self._libero and "agentview" in obs.get("images", ()):
@@ -73,7 +80,7 @@ class ThinkWorldServer(ModelServer):
         # Eight numbers are a quaternion pose in one benchmark and Euler angles in another.
         raise InputError(
             "The harness does not say what this benchmark's state holds. If it is"
-            f" {list(self.policy.embodiment.state_names)}, list them in its order with --state-order;"
+            f" {list(embodiment.state_names)}, list them in its order with --state-order;"
             " if not, convert it in a subclass of ThinkWorldServer."
         )
 

@@ -16,6 +16,11 @@ def is_libero(embodiment: Embodiment) -> bool:
     )
 
 
+def has_other_gripper(embodiment: Embodiment) -> bool:
+    """Tells whether the `libero` preset found the recorded gripper to differ from the simulator's."""
+    return embodiment.action_names in ((*_POSE, "gripper_open"), (*_POSE, "gripper_unknown"))
+
+
 def dataset_state(state: NDArray[np.floating]) -> NDArray[np.floating]:
     """Rewrites a state's rotation vector as the datasets record the same rotation.
 
