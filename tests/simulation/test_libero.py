@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkworld_episodes import Embodiment
+from thinkworld_episodes import Embodiment, LeRobotWriter, SourceConfig, open_source
 from thinkworld_simulation import SHIFTS, LiberoConfig, evaluate, libero_tasks, run_benchmark
 from thinkworld_simulation.libero.start_states import read_start_states
 
@@ -77,6 +77,40 @@ def test_ten_settling_steps_with_an_open_hand_then_the_declared_gripper(name, op
     _, simulator = run({"action_names": (*POSE, name)}, grip=open_close)
     assert simulator.commands == [[0] * 6 + [-1]] * 11 + [[0] * 6 + [1]]
     assert not simulator.robots[0].gripper.current_action.any()
+
+
+@pytest.mark.parametrize("preset", [None, "libero"])
+@pytest.mark.parametrize(
+    ("wrist", "fps", "opens", "closes"),
+    [("image2", 10, -1, 1), ("wrist_image", 10, -1, 1), ("wrist_image", 20, 1, 0)],
+    ids=["lerobot/libero", "lerobot/libero_goal_image", "IPEC-COMMUNITY/libero_goal"],
+)
+def test_a_datasets_own_actions_open_and_close_the_simulators_gripper(
+    tmp_path, preset, wrist, fps, opens, closes
+):
+    closed = np.arange(24) >= 12
+    state, actions = np.tile([0, 0, 1, 3.1, 0, 0, 0.04, -0.04], (24, 1)), np.zeros((24, 7))
+    state[:, 0], state[closed, 6:] = np.linspace(0, 0.1, 24), (0.005, -0.005)
+    actions[:, 0], actions[:, 6] = 0.1, np.where(closed, closes, opens)
+    images = np.broadcast_to(np.arange(50, 242, 8, np.uint8)[:, None, None, None], (24, 256, 256, 3))
+    names = ["x", "y", "z", "roll", "pitch", "yaw", "gripper"]
+    with LeRobotWriter(
+        tmp_path / "data",
+        fps=fps,
+        robot_type="franka" if closes == 0 else "panda",
+        cameras=["image", wrist],
+        state_names=[*names, "gripper"],
+        action_names=names,
+    ) as writer:
+        writer.add_episode(images={"image": images, wrist: images}, state=state, actions=actions, task="turn")
+    source = open_source(SourceConfig(path=tmp_path / "data", embodiment=preset))
+    chunk = source.sample(0, 0).actions
+    policy = SimpleNamespace(reset=dict, infer=lambda _: chunk)
+    world = LiberoConfig.for_embodiment(source.embodiment, max_steps=20, image_size=16)
+    evaluate(lambda: policy, world, tasks=[STOVE], episodes=1, seed=0, execute_steps=20)
+    commands = sys.modules["libero.libero.envs"].BUILT[-1].commands[world.settling_steps :]
+    assert [command[-1] for command in commands] == [-1] * 12 + [1] * 8
+    assert (world.fps, world.wrist_camera) == (20, wrist)
 
 
 def test_a_policy_trained_under_the_wrong_gripper_convention_gets_no_score():
