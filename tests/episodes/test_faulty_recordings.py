@@ -116,6 +116,7 @@ def test_sensor_noise_is_black_but_a_fade_or_a_resting_robot_is_no_fault():
     scene = rng.integers(0, 256, (40, 8, 8, 3), np.uint8)[np.minimum(np.arange(40), 15)]
     assert found(scene, np.minimum(moving, 15)) == []
     assert found(scene[[39] * 40], rng.integers(0, 2, 40) * 0.088) == []
+    assert found(scene[np.arange(36) % 7], moving[:36]) == [], "a motion that repeats at every probe"
     assert found(scene, moving) == [("frozen", 15, 40)]
 
 

@@ -59,10 +59,15 @@ def outages(camera: str, decode: Thumbnails, state: NDArray[Any], fps: float) ->
             return is_black(other) and abs(image(one).mean() - image(other).mean()) <= CODEC_NOISE / 2
         return image(one).shape == image(other).shape and abs(image(one) - image(other)).max() <= CODEC_NOISE
 
+    def stays(anchor: int, start: int, end: int) -> bool:
+        """Two frames are also alike when a motion has come back to its start, so others between are tried."""
+        between = (start + round(share * (end - start)) for share in (1, 0.5, 0.19, 0.77))
+        return all(alike(anchor, frame) for frame in between)
+
     index = 0
     while index < len(probes):
         first, anchor = index, probes[index]
-        while index + 1 < len(probes) and alike(anchor, probes[index + 1]):
+        while index + 1 < len(probes) and stays(anchor, probes[index], probes[index + 1]):
             index += 1
         last, index = index, index + 1
         if first == last and not is_black(anchor):
