@@ -128,13 +128,13 @@ def json_records(path: Path) -> Iterator[tuple[str, Any]]:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
 
 
-def in_threads(function: Callable[[T], R], items: Iterable[T], threads: int = SCAN_THREADS) -> Iterator[R]:
+def in_threads(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map` with a few calls running ahead. `Executor.map` would hold every result of a large source."""
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(SCAN_THREADS) as pool:
         running: deque[Future[R]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > threads:
+            if len(running) > SCAN_THREADS:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -13,7 +13,7 @@ HUB_DATASET = re.compile(
     rf"(?P<id>{HUB_ID.pattern})/?(?:@(?P<revision>[\w./-]+))?",
     re.ASCII,
 )
-FILE_SUFFIXES = (".json", ".jsonl", ".hdf5", ".h5", ".mp4", ".mov", ".zarr")
+FILE_SUFFIXES = (".json", ".jsonl", ".hdf5", ".h5", ".mp4", ".mov", ".zarr", ".zip", ".bag", ".mcap")
 # Each file costs the hub a request or two, so a limited download is limited in files as well as in bytes.
 FILE_LIMIT = 1000
 # The hub lists a thousand files in a request. A dataset that is already past a limit is not listed further.

@@ -1,6 +1,7 @@
 """Checks what a reader finds: leaves out, labels and masks each episode, and says what was wrong."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.embodiments.conventions import screened
 from thinkworld_episodes.embodiments.layout import Layout
-from thinkworld_episodes.files import in_threads
 from thinkworld_episodes.indexing.cameras import THUMBNAIL_SIDE, CameraTally, Outage, outages
 from thinkworld_episodes.indexing.clock import Clock, read_clock
 from thinkworld_episodes.indexing.index import FLAGS
@@ -25,8 +25,6 @@ from thinkworld_episodes.types import Image
 RATE_TOLERANCE = 0.1
 # Decoding is the dearest check, so a large source has its cameras checked in a sample of its episodes.
 ALL_CAMERAS_UNTIL, THEN_CAMERAS_EVERY = 300, 20
-# Each thread holds decoders and row groups of its own.
-THREADS = 2
 
 ReadFrames = Callable[[Clip, Sequence[float], int | None], list[Image]]
 
@@ -46,20 +44,31 @@ class Checker:
         self.cameras = CameraTally()
 
     def run(self, found: Iterable[Episode | Problem]) -> Iterator[Checked | Problem]:
-        for item, rows, lost in in_threads(self._with_outages, self._labelled(found), THREADS):
-            if isinstance(item, Problem):
-                yield item
-                continue
-            if lost is not None:
-                self.cameras.add(item.length, lost)
-            yield from self._masked(item, rows, lost or [])
+        # Open files belong to their thread, so this one's decoders and row groups are freed with it.
+        with ThreadPoolExecutor(1) as decoder:
+            count = 0
+            for item in self._labelled(found):
+                if isinstance(item, Problem):
+                    yield item
+                    continue
+                episode, rows = item
+                # A fault in the sample is seldom alone, so from then on every episode is checked.
+                sampled = (
+                    count < ALL_CAMERAS_UNTIL or count % THEN_CAMERAS_EVERY == 0 or self.cameras.any_lost
+                )
+                count += 1
+                lost = []
+                if sampled and not episode.answers:
+                    lost = decoder.submit(self._outages, episode, rows).result()
+                    self.cameras.add(episode.length, lost)
+                yield from self._masked(episode, rows, lost)
 
-    def _labelled(self, found: Iterable[Episode | Problem]) -> Iterator[tuple[Episode | Problem, Any, bool]]:
-        """Each item, an episode's rows, and whether its cameras are to be checked."""
-        count = 0
+    def _labelled(
+        self, found: Iterable[Episode | Problem]
+    ) -> Iterator[tuple[Episode, NDArray[Any]] | Problem]:
         for item in _without_excluded(screened(found, self._layout), self._config.exclude):
             if isinstance(item, Problem):
-                yield item, None, False
+                yield item
                 continue
             if self._config.instruction and not item.answers:
                 item = replace(item, texts=[text or self._config.instruction for text in item.texts])
@@ -68,19 +77,11 @@ class Checker:
                     raise Unusable("blank instruction")
                 rows = label(item, self._layout)
             except Unusable as fault:
-                yield fault.skip(item.name, item.listed_frames or max(0, item.length)), None, False
-                continue
-            # A fault in the sample is seldom alone, so from then on every episode is checked.
-            sampled = count < ALL_CAMERAS_UNTIL or count % THEN_CAMERAS_EVERY == 0 or self.cameras.any_lost
-            count += 1
-            yield item, rows, sampled and not item.answers
+                yield fault.skip(item.name, item.listed_frames or max(0, item.length))
+            else:
+                yield item, rows
 
-    def _with_outages(
-        self, labelled: tuple[Episode | Problem, Any, bool]
-    ) -> tuple[Episode | Problem, Any, list[Outage] | None]:
-        episode, rows, sampled = labelled
-        if not sampled or isinstance(episode, Problem):
-            return episode, rows, None
+    def _outages(self, episode: Episode, rows: NDArray[Any]) -> list[Outage]:
         found: list[Outage] = []
         state = rows["state"][: episode.image_frames]
         for camera, clip in episode.clips.items():
@@ -88,7 +89,7 @@ class Checker:
                 with suppress(OSError):  # Damage is reported, and replaced, when a window meets it.
                     decode = partial(self._thumbnails, episode, clip)
                     found += outages(camera, decode, state, self._layout.embodiment.fps)
-        return episode, rows, found
+        return found
 
     def _thumbnails(self, episode: Episode, clip: Clip, frames: list[int]) -> list[Image]:
         wanted = frames if episode.times is None else episode.times[frames].tolist()

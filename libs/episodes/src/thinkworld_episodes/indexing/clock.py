@@ -27,6 +27,8 @@ def read_clock(timestamps: NDArray[np.floating] | None, length: int, steps: int)
         return unknown
     stamps = np.asarray(timestamps, np.float64)
     intervals = np.diff(stamps)
+    if intervals.min() > 0.95 * intervals.max():  # The usual case, which is worth finding cheaply.
+        return unknown._replace(period=float(stamps[-1] - stamps[0]) / (length - 1))
     median = np.median(intervals)
     broken = np.abs(intervals - median) > max(WINDOW_SHARE * steps, STEP_SHARE) * median
     broken |= intervals < 0

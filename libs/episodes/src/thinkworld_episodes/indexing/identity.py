@@ -55,14 +55,15 @@ class ContentDigests:
         self._add("instructions", json.dumps([runs, list(episode.answers)]).encode())
         self._add("state and actions", rows["state"].astype("<f4").tobytes())
         self._add("state and actions", rows["actions"].astype("<f4").tobytes())
-        self._add("wrist poses", _canonical_poses(rows["poses"]).tobytes())
+        self._add("wrist poses", _canonical_poses(rows["poses"]).tobytes() if rows["poses"].size else b"")
         self._add("images", str(len(rows)).encode())
         images = []
         for clip in episode.clips.values():
             column = clip.key if clip.kind == "parquet" else None
             images.append(f"{clip.start:.3f} {self._stored(self._root / clip.path, column)}")
             self._add("images", images[-1].encode())
-        numbers = np.sort(np.c_[rows["state"], rows["actions"]] + 0, axis=1).astype("<f4")
+        # Adding zero makes -0.0 and 0.0 the same bytes.
+        numbers = np.sort(np.hstack([rows["state"], rows["actions"]]) + 0, axis=1).astype("<f4")
         if numbers.size and np.ptp(numbers, axis=0).any():
             content = numbers.tobytes()
         else:
