@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinkworld_episodes import InputError
-from thinkworld_evaluation import evaluate_open_loop, held_out_action_error, print_open_loop
+from thinkworld_episodes import InputError, SourceConfig
+from thinkworld_evaluation import evaluate_open_loop, held_out_action_error, print_open_loop, report
 from thinkworld_evaluation.open_loop.replay import plan_stretches
 from thinkworld_policy import Policy, collate
 
@@ -77,6 +77,19 @@ def test_a_checkpoint_that_records_no_split_takes_its_runs_or_says_so(bench, run
     assert (unknown.split, unknown.episodes, unknown.chunks) == ("unknown", 5, 5)
     assert "may have seen" in unknown.notes[0]
     assert "A sample of 5 chunks" in unknown.notes[1]
+
+
+def test_the_runs_settings_are_used_but_never_the_code_that_they_name(bench, run, result):
+    data = run.read("data")
+    excluded = bench.held_out[0]
+    data["sources"][0]["config"] |= {"exclude": [excluded], "reader": "nowhere:Reader"}
+    run.write("data", data)
+    found = evaluate_open_loop(run.path, bench.folder / "robot")
+    assert found.episode_names["robot"] == result.episode_names["robot"][1:]
+    with pytest.raises(InputError, match="give it as --data with --reader nowhere:Reader"):
+        report(run.path, again=True)
+    with pytest.raises(InputError, match=r"at 20 fps, but the checkpoint acts for arm .* at 10 fps"):
+        evaluate_open_loop(run.path, SourceConfig(path=bench.folder / "robot", fps=20))
 
 
 def test_training_episodes_are_never_passed_off_as_held_out(bench, bare):

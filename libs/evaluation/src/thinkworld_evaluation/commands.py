@@ -1,12 +1,14 @@
 """The subcommands `eval` and `report`, for a typer app. Each imports what it needs, so that `--help` is instant."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from pydantic import ValidationError
 
-from thinkworld_episodes import InputError
+from thinkworld_episodes import InputError, SourceConfig
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Data = Annotated[
@@ -16,6 +18,25 @@ Data = Annotated[
 Backbone = Annotated[
     str | None, typer.Option(metavar="MODULE:NAME", help="The class of a backbone from outside ThinkWorld.")
 ]
+Fps = Annotated[float | None, typer.Option(help="The rate of --data, if it states none or a wrong one.")]
+Instruction = Annotated[str | None, typer.Option(metavar="TEXT", help="For frames of --data that have none.")]
+Split = Annotated[str | None, typer.Option(metavar="NAME", help="An RLDS split, or a robomimic filter key.")]
+Reader = Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="The class of a reader of your own.")]
+
+
+def source_configs(paths: Sequence[str] | None, **options: object) -> list[SourceConfig]:
+    """Gives each dataset's settings, from the command's options that have the names of `SourceConfig`'s fields."""
+    given = {name: value for name, value in options.items() if value is not None}
+    if given and not paths:
+        raise InputError(f"--{next(iter(given))} says how to read a dataset: name one with --data PATH.")
+    try:
+        return [SourceConfig.model_validate({"path": path, **given}) for path in paths or ()]
+    except ValidationError as error:
+        first = error.errors()[0]
+        option = "data" if first["loc"][0] == "path" else first["loc"][0]
+        raise InputError(
+            f"--{option} is {first['input']!r}: {first['msg'].removeprefix('Value error, ')}"
+        ) from error
 
 
 def evaluate(
@@ -66,7 +87,7 @@ def evaluate(
     ] = None,
     max_steps: Annotated[int | None, typer.Option(min=1, help="Replaces the benchmark's step cap.")] = None,
     max_chunks: Annotated[
-        int | None, typer.Option(min=1, help="The most policy calls with --data. By default up to 1,024.")
+        int | None, typer.Option(min=1, help="The most policy calls with --data. By default up to 4,096.")
     ] = None,
     embodiment: Annotated[
         str | None,
@@ -82,6 +103,10 @@ def evaluate(
     execute_steps: Annotated[
         int | None, typer.Option(min=1, help="Steps of each chunk to execute. By default half.")
     ] = None,
+    fps: Fps = None,
+    instruction: Instruction = None,
+    split: Split = None,
+    reader: Reader = None,
     backbone: Backbone = None,
     as_json: AsJson = False,
 ) -> None:
@@ -102,14 +127,15 @@ def evaluate(
             "Every rank would run the same episodes: start eval without torchrun, and use --workers."
         )
     # A wrong path is refused before torch is imported.
-    for path in data or ():
-        hub_dataset(path)
+    configs = source_configs(data, fps=fps, instruction=instruction, split=split, reader=reader)
+    for config in configs:
+        hub_dataset(config.path)
     folder = locate_whole(checkpoint, future_head=False)
 
     if not env:
         result = evaluation.evaluate_open_loop(
             checkpoint,
-            data or (),
+            configs,
             embodiment,
             out,
             max_chunks=max_chunks,
@@ -147,9 +173,14 @@ def report(
     again: Annotated[
         bool, typer.Option("--again", help="Recompute the analyses that a run has stored.")
     ] = False,
+    fps: Fps = None,
+    instruction: Instruction = None,
+    split: Split = None,
+    reader: Reader = None,
     backbone: Backbone = None,
 ) -> None:
     """Write one page with a run's verdicts, plots and analyses, on its own data or on --data."""
     import thinkworld_evaluation as evaluation
 
-    print(evaluation.report(run_dir, data or (), out, again, backbone=backbone))
+    configs = source_configs(data, fps=fps, instruction=instruction, split=split, reader=reader)
+    print(evaluation.report(run_dir, configs, out, again, backbone=backbone))

@@ -62,6 +62,11 @@ class RunData(BaseModel):
         usable: list[SourceConfig] = []
         gaps: list[str] = []
         for stored in self.sources:
+            if reader := stored.config.reader:  # Opening a run imports no code that its files name.
+                gaps.append(
+                    f"{stored.config.path} needs a reader of your own: give it as --data with --reader {reader}."
+                )
+                continue
             with on_bad_input(lambda reason: gaps.append(f"A source of the run cannot be read. {reason}")):
                 local_path(
                     stored.config.path, download_limit=0

@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from thinkworld_episodes import MixtureConfig, Source
+from thinkworld_episodes import InputError, MixtureConfig, Source, SourceConfig
+from thinkworld_episodes.opening import as_config
 from thinkworld_episodes.sampling.windows import in_split
 
 if TYPE_CHECKING:
     from thinkworld_policy import Manifest
 
-Paths = str | Path | Sequence[str | Path]
-"""One dataset's folder or hub id, or several."""
+Dataset = str | Path | SourceConfig
+Datasets = Dataset | Sequence[Dataset]
+"""One dataset or several, each as its folder, its hub id or its settings."""
 
 
 class Selection(NamedTuple):
@@ -54,8 +56,11 @@ def select_episodes(manifest: "Manifest", source: Source, mixture: MixtureConfig
     return Selection(source, range(source.episodes), "unseen" if manifest.held_out else "unknown")
 
 
-def as_paths(data: Paths) -> list[str]:
-    return [str(data)] if isinstance(data, str | Path) else [str(path) for path in data]
+def as_configs(data: Datasets) -> list[SourceConfig]:
+    datasets = [data] if isinstance(data, Dataset) else data
+    if "" in datasets:
+        raise InputError("A dataset's path is empty: give its folder or its hub id.")
+    return [as_config(dataset) for dataset in datasets]
 
 
 def revealing(source: Source, target: str) -> Source:

@@ -15,7 +15,7 @@ from thinkworld_evaluation.progress import console
 from thinkworld_evaluation.reports.page import render, writable_page
 from thinkworld_evaluation.run_data import RunData
 from thinkworld_evaluation.runs import RunFolder
-from thinkworld_evaluation.sources import Paths, as_paths
+from thinkworld_evaluation.sources import Datasets, as_configs
 from thinkworld_policy import Manifest
 from thinkworld_policy.checkpoint.folders import locate_whole
 from thinkworld_policy.checkpoint.storage import load_manifest
@@ -23,7 +23,7 @@ from thinkworld_policy.checkpoint.storage import load_manifest
 
 def evaluate_open_loop(
     checkpoint: str | Path,
-    data: Paths,
+    data: Datasets,
     embodiment: str | Path | None = None,
     out: str | Path | None = None,
     *,
@@ -39,11 +39,11 @@ def evaluate_open_loop(
 
     Args:
         checkpoint: A checkpoint's folder, a run's folder or a hub id.
-        data: One dataset's folder or hub id, or several.
+        data: One dataset or several, each as its folder, its hub id or a `SourceConfig`.
         embodiment: One of the checkpoint's robots, or the preset or TOML file with which to read the data.
             Needed only if the data has several of its robots, or is not recognised by itself.
         out: An `.html` file, or a folder for `actions.html`: a page with plots of the actions.
-        max_chunks: The most policy calls. By default 1,024, or fewer for a large model on a CPU.
+        max_chunks: The most policy calls. By default 4,096, or fewer for a large model on a CPU.
         execute_steps: The frames between two calls. By default half a chunk, as on the robot.
         seed: Of the policy's noise.
         device: By default a GPU if there is one.
@@ -57,7 +57,7 @@ def evaluate_open_loop(
             raise InputError(f"{name} is {count}: give 1 or more.")
     if seed < 0:
         raise InputError(f"The seed is {seed}: give 0 or more.")
-    if not (paths := as_paths(data)):
+    if not (configs := as_configs(data)):
         raise InputError("There is no data to replay: name a dataset with --data PATH.")
     folder = locate_whole(checkpoint, future_head=False)
     manifest = load_manifest(folder)
@@ -71,7 +71,7 @@ def evaluate_open_loop(
     trained_on = RunData.of(run) if run and run.file("data").exists() else RunData()
     wanted = None if embodiment is None else str(embodiment)
     profile = None if wanted in manifest.acts_for and wanted not in preset_names() else wanted
-    sources = open_sources([_config(path, profile, trained_on) for path in paths])
+    sources = open_sources([_completed(config, profile, trained_on) for config in configs])
     scorer = Scorer(folder, sources, trained_on.mixture_of)
     robot = _choose_robot(manifest, scorer.robots, wanted, sources)
     if execute_steps and execute_steps > (steps := manifest.embodiments[robot].steps):
@@ -92,11 +92,13 @@ def evaluate_open_loop(
     return result
 
 
-def _config(path: str, profile: str | None, trained_on: RunData) -> SourceConfig:
-    """A dataset of the checkpoint's own run is read as it was in training, but with nothing withheld."""
-    if profile is None and (own := trained_on.config_for(path)):
-        return own.model_copy(update={"withhold": ()})
-    return SourceConfig(path=path, embodiment=profile)
+def _completed(given: SourceConfig, profile: str | None, trained_on: RunData) -> SourceConfig:
+    """Reads a dataset of the checkpoint's own run as training did, wherever the caller has not said otherwise."""
+    if profile is not None:
+        return given.model_copy(update={"embodiment": profile})
+    own = trained_on.config_for(given.path) or given
+    # A reader is code, which a stored file may not name for us.
+    return own.model_copy(update={"withhold": (), "reader": None} | given.model_dump(exclude_defaults=True))
 
 
 def _choose_robot(

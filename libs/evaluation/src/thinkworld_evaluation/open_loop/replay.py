@@ -17,6 +17,8 @@ _BATCH = 8
 _DECODED_AT_ONCE = 8
 _LEAST_EPISODES = 8
 """A small budget is spread over this many episodes, since they differ more than the chunks of one do."""
+_USUAL_STRETCH = 64
+"""The chunks of one episode, where there are enough other episodes to spend the budget on."""
 
 
 class Stretch(NamedTuple):
@@ -54,7 +56,8 @@ def plan_stretches(episodes: Sequence[tuple[Source, int]], stride: int, max_chun
     if sum(len(stretch.frames) for stretch in whole) <= max_chunks:
         return whole
 
-    longest, chosen = max(1, max_chunks // min(len(whole), _LEAST_EPISODES)), []
+    longest = max(1, max_chunks // len(whole), min(max_chunks // _LEAST_EPISODES, _USUAL_STRETCH))
+    chosen = []
     for stretch in sorted(whole, key=lambda stretch: crc32(stretch.name.encode())):
         count = min(len(stretch.frames), longest, max_chunks)
         if not count:

@@ -16,7 +16,7 @@ from thinkworld_evaluation.progress import progress_bar
 from thinkworld_evaluation.sources import Selection, revealing, select_episodes
 from thinkworld_policy import Policy, ThinkWorld
 
-MAX_CHUNKS = 1024
+_MAX_CHUNKS = 4096
 _CPU_WORK = 100_000_000_000
 """Chunks times the backbone's parameters: about 45 chunks of the paper's model."""
 _TRACES, _TRACE_CHUNKS = 3, 40
@@ -120,9 +120,9 @@ def held_out_action_error(
 
 def _default_chunks(model: ThinkWorld) -> int:
     if model.device.type != "cpu":
-        return MAX_CHUNKS
+        return _MAX_CHUNKS
     parameters = sum(weight.numel() for weight in model.backbone.parameters())
-    return min(MAX_CHUNKS, max(16, _CPU_WORK // parameters))
+    return min(_MAX_CHUNKS, max(16, _CPU_WORK // parameters))
 
 
 def _figures(episodes: Sequence[Sequence[Chunk]], names: Sequence[str]) -> dict[str, Any]:

@@ -5,18 +5,18 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from thinkworld_episodes import InputError
+from thinkworld_episodes import InputError, SourceConfig
 from thinkworld_episodes.atomic import write_atomically
 from thinkworld_evaluation.analyses.stored import Analyses
 from thinkworld_evaluation.open_loop.stored import Replays
 from thinkworld_evaluation.reports.page import Training, render, writable_page
 from thinkworld_evaluation.runs import RunFolder
-from thinkworld_evaluation.sources import Paths, as_paths
+from thinkworld_evaluation.sources import Datasets, as_configs
 
 
 def report(
     path: str | Path,
-    data: Paths = (),
+    data: Datasets = (),
     out: str | Path | None = None,
     again: bool = False,
     *,
@@ -36,31 +36,31 @@ def report(
     Returns:
         The page's path.
     """
-    run, paths = RunFolder(Path(path).expanduser()), as_paths(data)
+    run, configs = RunFolder(Path(path).expanduser()), as_configs(data)
     # With only its results left, a run is refused for what it has lost.
-    if run.is_run or (run.file("results").is_file() and not paths):
-        return _report_run(run, paths, out, again, backbone)
-    return _report_checkpoint(str(path), paths, out, backbone)
+    if run.is_run or (run.file("results").is_file() and not configs):
+        return _report_run(run, configs, out, again, backbone)
+    return _report_checkpoint(str(path), configs, out, backbone)
 
 
 def _report_run(
-    run: RunFolder, paths: Sequence[str], out: str | Path | None, again: bool, backbone: Any
+    run: RunFolder, configs: Sequence[SourceConfig], out: str | Path | None, again: bool, backbone: Any
 ) -> Path:
     training, name = Training.of(run), run.path.resolve().name
-    in_place = not paths and out is None
+    in_place = not configs and out is None
     page = writable_page(run.report if in_place else out or Path())
     with run.claim() if in_place else nullcontext():
-        if not paths and not again and (analyses := Analyses.stored(run)):
+        if not configs and not again and (analyses := Analyses.stored(run)):
             write_atomically(page, render(name, training, analyses, Replays.stored(run)))
             return page
 
         from thinkworld_evaluation.reports.computing import of_run  # Only this needs torch.
 
-        analyses, replays, problems, gaps = of_run(run, paths, backbone)
+        analyses, replays, problems, gaps = of_run(run, configs, backbone)
         if in_place and (gaps or not analyses.table) and _has_table(run):
             cause = next(iter([*gaps, *analyses.left_out.values()]))
             raise InputError(f"{cause} The stored analyses are kept: leave out --again, or give --data.")
-        if not paths and (gaps or replays.left_out):
+        if not configs and (gaps or replays.left_out):
             replays = Replays.stored(run) or replays  # What is stored was measured with nothing missing.
         if in_place and not gaps:
             analyses.store(run)
@@ -75,16 +75,18 @@ def _has_table(run: RunFolder) -> bool:
     return False
 
 
-def _report_checkpoint(path: str, paths: Sequence[str], out: str | Path | None, backbone: Any) -> Path:
+def _report_checkpoint(
+    path: str, configs: Sequence[SourceConfig], out: str | Path | None, backbone: Any
+) -> Path:
     folder = Path(path).expanduser()
     is_local = any((folder / name).is_file() for name in ("thinkworld.json", "checkpoint/thinkworld.json"))
-    if not is_local and (folder.exists() or not paths):
+    if not is_local and (folder.exists() or not configs):
         raise FileNotFoundError(
             f"{path} has no results.json or thinkworld.json: give the --out folder of a finished run,"
             " or a checkpoint with --data."
         )
     run = RunFolder.around(folder) if is_local else None
-    if run is None and not paths:
+    if run is None and not configs:
         raise InputError(
             f"{path} is a checkpoint outside any run: name what to analyse it on with --data PATH."
         )
@@ -92,6 +94,6 @@ def _report_checkpoint(path: str, paths: Sequence[str], out: str | Path | None, 
 
     from thinkworld_evaluation.reports.computing import of_checkpoint
 
-    analyses, replays, problems, _ = of_checkpoint(path, run, paths, backbone)
+    analyses, replays, problems, _ = of_checkpoint(path, run, configs, backbone)
     write_atomically(page, render(path, None, analyses, replays, problems))
     return page

@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 
 from future_imagination import CachedTarget
-from thinkworld_episodes import InputError, Source, open_sources
+from thinkworld_episodes import InputError, Source, SourceConfig, open_sources
 from thinkworld_evaluation.analyses.examine import EVERYTHING, NEVER_IMAGINED, ON_DATA, examine
 from thinkworld_evaluation.analyses.stored import Analyses
 from thinkworld_evaluation.analyses.subject import Subject, subject_of_checkpoint, subject_of_run
@@ -36,19 +36,21 @@ class Computed(NamedTuple):
     """What was missing. If anything was, a later attempt may do better."""
 
 
-def of_run(run: RunFolder, paths: Sequence[str], backbone: Any) -> Computed:
-    """Computes a run's figures on `paths`, or else on its own data."""
+def of_run(run: RunFolder, configs: Sequence[SourceConfig], backbone: Any) -> Computed:
+    """Computes a run's figures on `configs`, or else on its own data."""
     if not run.checkpoint.exists():
         gap = f"{run.checkpoint} has gone."
         return Computed(Analyses(left_out={EVERYTHING: gap}), Replays(), None, [gap])
     subject = subject_of_run(run, backbone)
-    return _compute(subject, run.checkpoint, run, paths, backbone)
+    return _compute(subject, run.checkpoint, run, configs, backbone)
 
 
-def of_checkpoint(checkpoint: str, run: RunFolder | None, paths: Sequence[str], backbone: Any) -> Computed:
+def of_checkpoint(
+    checkpoint: str, run: RunFolder | None, configs: Sequence[SourceConfig], backbone: Any
+) -> Computed:
     """Computes one checkpoint's figures. It has no training to show, so a page without any is refused."""
     folder = locate(checkpoint)
-    found = _compute(subject_of_checkpoint(folder, backbone), folder, run, paths, backbone)
+    found = _compute(subject_of_checkpoint(folder, backbone), folder, run, configs, backbone)
     if not found.analyses.table and not found.replays.robots:
         cause = next(iter([*found.gaps, *found.analyses.left_out.values()]))
         raise InputError(f"Nothing could be analysed. {cause}")
@@ -56,22 +58,26 @@ def of_checkpoint(checkpoint: str, run: RunFolder | None, paths: Sequence[str], 
 
 
 def _compute(
-    subject: Subject | None, policy: Path, run: RunFolder | None, paths: Sequence[str], backbone: Any
+    subject: Subject | None,
+    policy: Path,
+    run: RunFolder | None,
+    configs: Sequence[SourceConfig],
+    backbone: Any,
 ) -> Computed:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("Every rank would write the same page: start report without torchrun.")
     data, asked = (RunData.of(run), _settings(run)) if run else (RunData(), ReportConfig())
-    sources, gaps = (open_sources(paths), []) if paths else data.reopen()
+    sources, gaps = (open_sources(configs), []) if configs else data.reopen()
     hardware = Hardware(choose_device())
 
     analyses = NEVER_IMAGINED
     if subject:
-        analysed = [own for own in sources if paths or asked.sources is None or own.name in asked.sources]
+        analysed = [own for own in sources if configs or asked.sources is None or own.name in asked.sources]
         config = ReportConfig(samples=asked.samples or ReportConfig().samples)
         analyses = _analyse(subject, analysed, data, hardware, config, gaps)
 
     # As at the end of a run, a simulated robot is judged by its successes.
-    replayed = [source for source in sources if paths or source.embodiment.name != METAWORLD]
+    replayed = [source for source in sources if configs or source.embodiment.name != METAWORLD]
     best = run.best if run and policy == run.checkpoint else None
     replays = score_robots(
         policy,
@@ -82,7 +88,7 @@ def _compute(
         max_chunks=asked.chunks or None,
         backbone=backbone,
     )
-    problems = {source.name: source.problems for source in sources} if paths else None
+    problems = {source.name: source.problems for source in sources} if configs else None
     return Computed(analyses, replays, problems, gaps)
 
 
@@ -96,7 +102,7 @@ def _analyse(
 ) -> Analyses:
     """Adds to `gaps` if DINO cannot be had."""
     if not sources:
-        reason = "The run's data has gone. Say where it is with --data PATH."
+        reason = "The run's data has gone or cannot be read. Say where it is with --data PATH."
         return Analyses(left_out={ON_DATA: reason}, notes=gaps)
     dino = load_manifest(subject.analysed).target
     dtype = torch.bfloat16 if has_bf16(hardware.device) else torch.float32
