@@ -67,6 +67,7 @@ def write_embodiment(source: SourceLike, path: str | Path) -> Path:
             raise
         found = survey(config.model_copy(update={"path": str(large.metadata)}))
     opened, contents = open_unchecked(config, found)
+    assert opened.profile is not None
     layout = Layout(opened.profile, contents)
     lines = ["# A starting point. Check every line, and name this file as the source's `embodiment`."]
     if contents.columns:

@@ -30,7 +30,8 @@ class VideoReader:
             with suppress(OSError), Video(file) as video:
                 rates.append(video.rate)
         rate = max(1, round(statistics.median_high(rates or [30])))
-        self.contents = Contents("videos", rate / math.ceil(rate / MAX_STEP_RATE), {CAMERA: None})
+        self._fps = rate / math.ceil(rate / MAX_STEP_RATE)
+        self.contents = Contents("videos", self._fps, {CAMERA: None})
 
     def files(self) -> list[Path]:
         return self._videos + self._captions
@@ -56,7 +57,7 @@ class VideoReader:
         if is_cut:
             yield Problem("the video is cut short, and its start is used", name, f"{times[-1]:.1f} s")
         spans = []
-        for stretch in captions.stretches(path, float(times[-1] - times[0]) + 1 / self.contents.fps):
+        for stretch in captions.stretches(path, float(times[-1] - times[0]) + 1 / self._fps):
             if isinstance(stretch, Problem):
                 yield stretch
             else:
