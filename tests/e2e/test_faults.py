@@ -9,12 +9,14 @@ import runpy
 import shutil
 import signal
 import sys
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from thinkworld_evaluation import RunFolder
 from thinkworld_trainer import cli, engine, train
@@ -196,14 +198,20 @@ def test_a_full_disk_leaves_the_last_snapshot(bench, unbroken, command, out, ste
 
 @pytest.mark.parametrize("broken", ["loss", "largest weight"])
 def test_numbers_that_are_not_finite_are_never_saved(bench, unbroken, out, broken):
-    def poison(model):
-        if broken == "loss":
-            model.expert.output.bias.data[0] = torch.nan
-        else:
-            torch.optim.AdamW.step = lambda *_: model.expert.output.bias.data.fill_(torch.inf)
+    hooks = ExitStack()
 
-    refusal = pytest.raises(ValueError, match=f"The {broken} is not finite at action_sft step 3")
-    with mock.patch.object(torch.optim.AdamW, "step", torch.optim.AdamW.step), at_step(3, poison), refusal:
+    def poison(model):
+        bias = model.expert.output.bias.data
+        if broken == "loss":
+            bias[0] = torch.nan
+        else:
+            hooks.enter_context(register_optimizer_step_post_hook(lambda *_: bias.fill_(torch.inf)))
+
+    with (
+        hooks,
+        at_step(3, poison),
+        pytest.raises(ValueError, match=f"The {broken} is not finite at action_sft step 3"),
+    ):
         bench.train("onward", out, *RUNS["short"][1:], OFTEN)
     assert saved(out) == ["action_sft/2"]
     bench.assert_same_run(bench.train("onward", out, *RUNS["short"][1:]), unbroken("short"))

@@ -17,23 +17,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Out = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The run folder. Naming it again resumes the run.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting of the recipe.")
-]
-Embodiment = Annotated[
-    str | None,
-    typer.Option(metavar="NAME_OR_FILE", help="A preset's name or a TOML file that describes the robot."),
-]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Naming it again resumes.")]
+Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Changes a setting.")]
+Embodiment = Annotated[str | None, typer.Option(metavar="NAME_OR_FILE", help="A preset, or a TOML file.")]
 
 
 @app.command()
 def demo(
     out: Out = None,
     smoke: Annotated[
-        bool, typer.Option("--smoke", help="The same steps in under a minute, with no download.")
+        bool, typer.Option("--smoke", help="The same steps, briefly, with no download.")
     ] = False,
     blind: Annotated[bool, typer.Option("--blind", help="The baseline that is given blank images.")] = False,
     overrides: Overrides = None,
@@ -71,10 +64,7 @@ def train(
     data: Data = None,
     out: Out = None,
     overrides: Overrides = None,
-    dry_run: Annotated[
-        bool,
-        typer.Option("--dry-run", help="Print sizes, tokens and memory. Fetches no weights, trains nothing."),
-    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print sizes, tokens and memory.")] = False,
 ) -> None:
     """Train a recipe."""
     from thinkworld_episodes.hub import hub_dataset
@@ -125,13 +115,10 @@ def main() -> None:
     with as_command():
         try:
             sys.exit(app(arguments, prog_name="thinkworld", standalone_mode=False) or 0)
-        except (
-            typer.TyperException
-        ) as error:  # A mistake in the command line, which typer would give four lines.
+        except typer.TyperException as error:
+            # A mistake in the command line, to which typer would give four lines.
             context, message = getattr(error, "ctx", None), error.format_message()
             sentence = message if message.endswith((".", "?")) else f"{message}."
-            print(
-                f"Error: {sentence} See `{context.command_path if context else 'thinkworld'} --help`.",
-                file=sys.stderr,
-            )
+            command = context.command_path if context else "thinkworld"
+            print(f"Error: {sentence} See `{command} --help`.", file=sys.stderr)
             sys.exit(2)

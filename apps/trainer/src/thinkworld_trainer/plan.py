@@ -61,27 +61,21 @@ class Plan:
         else:
             tokenizer = motion_tokenizer_for(data.only(recipe.vlm_sft.sources), recipe.tokenizer, recipe.seed)
             torch.manual_seed(recipe.seed)
+            contract = self.embodiments, self.statistics
             model = build_model(
-                recipe.model,
-                tokenizer,
-                self.embodiments,
-                self.statistics,
-                data.instructions(),
-                weights=self._weights,
+                recipe.model, tokenizer, *contract, data.instructions(), weights=self._weights
             )
-        contract = {
+        changes = {
             "embodiments": self.embodiments,
             "statistics": self.statistics,
             "max_side": data.config.max_side,
         }
-        manifest = (
-            (self.init or model.manifest).model_copy(update=contract).with_split(data.sources, data.config)
-        )
+        manifest = (self.init or model.manifest).model_copy(update=changes)
+        manifest = manifest.with_split(data.sources, data.config)
         if any(source.embodiment.name == "metaworld" for source in data.sources):
             acted = replace(data, sources=[source for source in data.sources if "actions" in source.targets])
-            world, tasks = (
-                (recipe.simulation.world, recipe.simulation.tasks) if recipe.simulation else (None, None)
-            )
+            world = recipe.simulation.world if recipe.simulation else None
+            tasks = recipe.simulation.tasks if recipe.simulation else None
             manifest = with_metaworld(manifest, world, tasks, acted.instructions())
         model.manifest = manifest
         return model
@@ -98,9 +92,7 @@ class Plan:
             elif not stage.streams("train"):
                 self.notes.append(f"Skipping {stage.name}: no source has the targets that it learns from.")
             elif isinstance(stage, Rl) and not thinks:
-                self.notes.append(
-                    "Skipping rl: without wrist poses in VLM SFT the model writes no CoD to reinforce."
-                )
+                self.notes.append("Skipping rl: vlm_sft had no wrist poses, so there is no CoD to reinforce.")
             elif config.batch < machine.world_size:
                 raise InputError(
                     f"{stage.name}.batch is {config.batch}, too few for {machine.world_size} ranks: change either."

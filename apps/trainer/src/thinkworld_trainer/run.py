@@ -14,13 +14,11 @@ from future_imagination import CachedTarget
 from thinkworld_episodes import open_sources
 from thinkworld_evaluation import RunFolder, conclude_run, console, progress_bar
 from thinkworld_policy import save_model
-from thinkworld_policy.checkpoint.folders import require_hub
 from thinkworld_policy.model.vla import has_bf16
 from thinkworld_simulation import record_sources
 from thinkworld_trainer import engine, resuming
 from thinkworld_trainer.plan import Plan, initial_manifest
 from thinkworld_trainer.recipe import Recipe
-from thinkworld_trainer.stages import Stage
 
 
 @dataclass
@@ -34,10 +32,8 @@ class Run:
     @cached_property
     def checkpoints(self) -> dict[str, Path]:
         """Where each stage leaves its model."""
-        *earlier, last = self.plan.stages
-        return {stage.name: self.folder.after(stage.name) for stage in earlier} | {
-            last.name: self.folder.checkpoint
-        }
+        folders = {stage.name: self.folder.after(stage.name) for stage in self.plan.stages}
+        return folders | {self.plan.stages[-1].name: self.folder.checkpoint}
 
     @cached_property
     def target(self) -> CachedTarget:
@@ -61,11 +57,11 @@ class Run:
         for source in data.sources:
             console.print(source.summary(), *source.problems, sep="\n  ")
         self.note(self.plan.notes)
-        finished = [
-            count for count, folder in enumerate(self.checkpoints.values(), start=1) if folder.exists()
-        ]
-        if max(finished, default=0) < len(self.plan.stages):
-            self._train_stages(max(finished, default=0))
+        finished = max(
+            (i + 1 for i, path in enumerate(self.checkpoints.values()) if path.exists()), default=0
+        )
+        if finished < len(self.plan.stages):
+            self._train_stages(finished)
         if not machine.is_main:
             return None
         shutil.rmtree(self.folder.snapshots, ignore_errors=True)
@@ -85,7 +81,10 @@ class Run:
         recipe, machine, stages = self.plan.recipe, self.machine, self.plan.stages[finished:]
         with machine.together():
             logger = engine.Logger(self.folder.path, machine, progress_bar, self.folder.read("recipe"))
-            self._load_target(stages)
+            if any({"future", "grpo"} & set(stage.loss_names) for stage in stages):
+                _ = (
+                    self.target.encoder
+                )  # A gated or missing DINO is refused now, not after the stages before.
             if finished:
                 previous = self.plan.stages[finished - 1].name
                 model = self.plan.load_model(self.checkpoints[previous])
@@ -103,22 +102,12 @@ class Run:
                 stage.end()
                 with machine.together():
                     if machine.is_main:
-                        self.note(
-                            stage.review([x for x in self.folder.read_metrics() if x["stage"] == stage.name])
-                        )
+                        steps = [line for line in self.folder.read_metrics() if line["stage"] == stage.name]
+                        self.note(stage.review(steps))
                         save_model(model, self.checkpoints[stage.name])
                         shutil.rmtree(snapshots, ignore_errors=True)
                 if any(machine.gather(stop.is_set())):
-                    raise engine.Stopped(
-                        f"Stopped and saved after {stage.name}. Run the same command to go on."
-                    )
-
-    def _load_target(self, stages: list[Stage]) -> None:
-        """Refuses a gated or missing DINO now, and not after the stages before the one that needs it."""
-        if any({"future", "grpo"} & set(stage.loss_names) for stage in stages):
-            if not self.target.config.random_init:
-                require_hub(self.target.config.model)
-            _ = self.target.encoder
+                    raise engine.Stopped(f"after {stage.name}")
 
 
 @contextmanager

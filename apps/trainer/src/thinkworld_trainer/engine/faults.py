@@ -21,7 +21,10 @@ class InputError(ValueError):
 
 
 class Stopped(Exception):
-    """A signal asked the run to stop, and it has saved."""
+    """A signal asked the run to stop, and it has saved. Its argument says where."""
+
+    def __str__(self) -> str:
+        return f"Stopped and saved {self.args[0]}. Run the same command to go on."
 
 
 def is_refusal(error: Exception) -> bool:

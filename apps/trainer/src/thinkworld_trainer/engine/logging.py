@@ -35,14 +35,12 @@ class Logger:
     def open(self, name: str, start: int, steps: int) -> Iterator[Log]:
         """Logs the objective `name` after step `start`. Later steps that a crashed run had logged are dropped."""
         with ExitStack() as stack:
-            sinks = []
-            if self.machine.is_main:
-                sinks += [self._jsonl(name, start), self._tensorboard(name, start)]
-                if self.machine.config.wandb_project:
-                    sinks.append(self._wandb(name))
-                if self.progress_bar:
-                    sinks.append(_progress(self.progress_bar(name, steps, start)))
-            logs = [stack.enter_context(sink) for sink in sinks]
+            sinks = [self._jsonl(name, start), self._tensorboard(name, start)]
+            if self.machine.config.wandb_project:
+                sinks.append(self._wandb(name))
+            if self.progress_bar:
+                sinks.append(_progress(self.progress_bar(name, steps, start)))
+            logs = [stack.enter_context(sink) for sink in sinks if self.machine.is_main]
 
             def log(step: int, metrics: dict[str, float]) -> None:
                 for write in logs:
@@ -89,7 +87,7 @@ class Logger:
         import wandb
 
         path = self.folder / "wandb.json"
-        if not path.exists() or not path.stat().st_size:
+        if not path.exists():
             path.write_text(json.dumps({"version": 1, "id": uuid.uuid4().hex[:12]}))
         try:
             remote = wandb.init(

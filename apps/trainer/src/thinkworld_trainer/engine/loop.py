@@ -45,10 +45,8 @@ def fit(
         stop: Once it is set on any rank, the loop ends its step, saves, and raises `Stopped`.
         first_step: The steps that the model has had before. The schedule spans the remaining ones.
     """
-    optimizer, snapshots = (
-        make_optimizer(objective, optimizer_config, machine),
-        Snapshots(snapshot_folder, machine),
-    )
+    optimizer = make_optimizer(objective, optimizer_config, machine)
+    snapshots = Snapshots(snapshot_folder, machine)
     start = snapshots.restore(optimizer, first_step)
     optimizer.schedule(lambda taken: config.lr_scale(start + taken, first_step))
     on_gpu = machine.device.type == "cuda"
@@ -82,9 +80,7 @@ def fit(
                 snapshots.save(optimizer, step)
                 saved = time.monotonic()
             if stopping:
-                raise Stopped(
-                    f"Stopped and saved at {objective.name} step {step}. Run the same command to go on."
-                )
+                raise Stopped(f"at {objective.name} step {step}")
     optimizer.close()
 
 

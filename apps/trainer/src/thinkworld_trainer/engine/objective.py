@@ -31,14 +31,9 @@ class MicroBatchLoss(NamedTuple):
 class Objective(Protocol):
     """A model with its data and its loss."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def model(self) -> nn.Module: ...
-
-    @property
-    def batches(self) -> Batches: ...
+    name: str
+    model: nn.Module
+    batches: Batches
 
     def parameter_groups(self) -> Sequence[ParameterGroup]:
         """Returns the parameters to train. The engine freezes all others."""

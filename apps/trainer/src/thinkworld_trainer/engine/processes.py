@@ -39,7 +39,7 @@ def run_in_processes(jobs: Sequence[Callable[[], None]], at_once: int, threads: 
             for process in running:
                 process.join()
         if stop.is_set():
-            raise Stopped("Stopped and saved every run. Run the same command to go on.")
+            raise Stopped("every run")
 
 
 def _run_job(job: Callable[[], None], threads: int) -> None:

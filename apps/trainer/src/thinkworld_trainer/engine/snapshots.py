@@ -53,16 +53,18 @@ class Snapshots:
 
     def restore(self, optimizer: Optimizer, first_step: int = 0) -> int:
         """Loads the newest snapshot, written by any number of ranks, and returns its step or else `first_step`."""
-        steps = [int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()]
-        step = max(steps, default=first_step)
-        with ExitStack() as files:
-            with self.machine.together():
-                parts = self._open(self.folder / str(step), optimizer, files) if steps else {}
+        step = max(
+            (int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()), default=first_step
+        )
+        if step > first_step:
+            with ExitStack() as stack:
+                with self.machine.together():
+                    files = self._open(self.folder / str(step), optimizer, stack)
+                keys = [(file, set(file.keys())) for file in files]
 
-            def read(key: str) -> Tensor:
-                return torch.cat([file.get_tensor(key) for file in parts[key]])
+                def read(key: str) -> Tensor:
+                    return torch.cat([file.get_tensor(key) for file, held in keys if key in held])
 
-            if steps:
                 optimizer.restore(read, step - first_step)
         with self.machine.together():
             if self.machine.is_main:
@@ -82,8 +84,8 @@ class Snapshots:
                 " and run the same command again."
             ) from error
 
-    def _open(self, folder: Path, optimizer: Optimizer, stack: ExitStack) -> dict[str, list[safe_open]]:
-        """Returns the files that hold each key, once the weights are known to fit the model."""
+    def _open(self, folder: Path, optimizer: Optimizer, stack: ExitStack) -> list[safe_open]:
+        """Opens a snapshot's files, and checks that its weights fit the model."""
         try:
             weights = stack.enter_context(safe_open(folder / _WEIGHTS, "pt"))
             header = weights.metadata() or {}
@@ -103,11 +105,7 @@ class Snapshots:
                 f"{folder} holds weights of other sizes than the model's, so the instructions or other data that"
                 " the model is built from have changed: restore them, or use another --out."
             )
-        parts: dict[str, list[safe_open]] = {}
-        for file in files:
-            for key in file.keys():  # noqa: SIM118
-                parts.setdefault(key, []).append(file)
-        return parts
+        return files
 
     def _keep_only(self, step: int) -> None:
         for other in self.folder.glob("*"):

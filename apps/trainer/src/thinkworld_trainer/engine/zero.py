@@ -50,10 +50,15 @@ class ZeroOptimizer(Optimizer):
                 "overlap_comm": False,
             },
         }
+        (adamw,) = self._optimizers
         self._deepspeed = _import_deepspeed(machine)
-        self._engine = self._deepspeed.initialize(
-            model=nn.ParameterList(self.parameters), optimizer=self._optimizers[0], config=settings
-        )[0]
+        self._engine, *_ = self._deepspeed.initialize(
+            None, nn.ParameterList(self.parameters), adamw, config=settings
+        )
+        # DeepSpeed's getters find only the moments that exist when its first group has been stepped.
+        for shard in (shard for group in adamw.param_groups for shard in group["params"]):
+            moments = {name: torch.zeros_like(shard) for name in ("exp_avg", "exp_avg_sq")}
+            adamw.state[shard] = {"step": shard.new_zeros(()), **moments}
 
     def backward(self, loss: Tensor, last: bool) -> None:
         # DeepSpeed averages over the ranks, and the losses are parts of a sum.
