@@ -73,16 +73,12 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
     """Yields the user's settings that another one overrules, with the reason. A shipped recipe's are only defaults."""
 
     def given(tables: tuple[str, ...], switch: str, since: int = 0) -> list[str]:
-        return [
-            key
-            for key in _users_keys(layers[since:])
-            if key.startswith(tables) and not key.startswith(switch)
-        ]
+        keys = _users_keys(layers[since:])
+        return [key for key in keys if key.startswith(tables) and not key.startswith(switch)]
 
     if recipe.data.sources:
-        recording = given(
-            ("simulation.demonstrations.", "simulation.recordings."), "simulation.demonstrations.tasks"
-        )
+        tables: tuple[str, ...] = "simulation.demonstrations.", "simulation.recordings."
+        recording = given(tables, "simulation.demonstrations.tasks")
         yield from ((key, "nothing is recorded where data is named") for key in recording)
     replaced: dict[str, tuple[object, tuple[str, ...]]] = {
         "init": (recipe.init, ("model.", "tokenizer.")),
@@ -98,7 +94,7 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
         (f"{name}.steps", "0"): (f"{name}.",) for name, part in recipe if getattr(part, "steps", None) == 0
     }
     if not recipe.augmentation.images:
-        for_images = set(AugmentationConfig.model_fields) - {"state_dropout", "wrist_dropout"}
+        for_images = [name for name in AugmentationConfig.model_fields if not name.endswith("_dropout")]
         off["augmentation.images", "false"] = tuple(f"augmentation.{name}" for name in for_images)
     for (switch, value), tables in off.items():
         # Whoever turns something off means its earlier settings to lapse. A later one is a mistake.

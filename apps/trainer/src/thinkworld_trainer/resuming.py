@@ -8,7 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from thinkworld_episodes import InputError, Statistics
+from thinkworld_episodes import InputError, Source, Statistics
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_episodes.sampling.statistics import percentile_statistics
 from thinkworld_evaluation import RunFolder, console
@@ -70,9 +70,8 @@ class Record:
         if recipe.init:
             # A snapshot holds only what its stage trains, and the other weights are read from `init` again.
             root = locate(recipe.init)
-            now = {
-                path.relative_to(root).as_posix(): _fingerprint(path) for path in root.glob("*/*.safetensors")
-            }
+            weights = root.glob("*/*.safetensors")
+            now = {path.relative_to(root).as_posix(): _fingerprint(path) for path in weights}
             refuse_changes(self.folder, "init", self._pin("init", now), now)
 
     def pin_precision(self, precision: str, bf16: bool) -> bool:
@@ -83,32 +82,16 @@ class Record:
 
     def pin_data(self, data: Corpus, statistics: Mapping[str, Statistics]) -> dict[str, Statistics]:
         """Returns the statistics that the run began with."""
-        sources = [
-            {
-                "name": s.name,
-                "config": s.config.model_dump(mode="json"),
-                "identity": s.identity(),
-                "problems": s.problems,
-            }
-            for s in data.sources
-        ]
-        mixture = data.config.model_dump(mode="json")
-        before = self._pin(
-            "data", {"sources": sources, "mixture": mixture, "statistics": _as_json(statistics)}
-        )
+        sources = [_describe(source) for source in data.sources]
+        now = {"sources": sources, "mixture": data.config.model_dump(mode="json")}
+        before = self._pin("data", now | {"statistics": _as_json(statistics)})
         if self.is_version_1:  # It knew its data by these figures alone.
             percentiles = percentile_statistics(data.sources, data.config)
-            refuse_changes(
-                self.folder,
-                "data",
-                before,
-                {"hours": [s.hours for s in data.sources]} | _as_json(percentiles),
-            )
+            hours = [source.hours for source in data.sources]
+            refuse_changes(self.folder, "data", before, {"hours": hours, **_as_json(percentiles)})
             return percentiles
-        then, now = (
-            {source["name"]: source["identity"] for source in own} for own in (before["sources"], sources)
-        )
-        refuse_changes(self.folder, "data", then, now)
+        then = {source["name"]: source["identity"] for source in before["sources"]}
+        refuse_changes(self.folder, "data", then, {source.name: source.identity() for source in data.sources})
         return {name: Statistics.model_validate(value) for name, value in before["statistics"].items()}
 
     def _pin(self, name: str, fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,6 +125,11 @@ def _pinned(recipe: Recipe) -> dict[str, Any]:
 
 def _users_keys(recipe: Recipe) -> list[str]:
     return [key for key, value in _pinned(recipe).items() if not recipe.is_inherited(key, value)]
+
+
+def _describe(source: Source) -> dict[str, Any]:
+    config = source.config.model_dump(mode="json")
+    return {"name": source.name, "config": config, "identity": source.identity(), "problems": source.problems}
 
 
 def _as_json(statistics: Mapping[str, Statistics]) -> dict[str, Any]:

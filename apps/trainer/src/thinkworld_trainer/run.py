@@ -14,6 +14,7 @@ from future_imagination import CachedTarget
 from thinkworld_episodes import open_sources
 from thinkworld_evaluation import RunFolder, conclude_run, console, progress_bar
 from thinkworld_policy import save_model
+from thinkworld_policy.command import tune_for_training
 from thinkworld_policy.model.vla import has_bf16
 from thinkworld_simulation import record_sources
 from thinkworld_trainer import engine, resuming
@@ -116,6 +117,7 @@ def open_run(recipe: Recipe, folder: RunFolder, donors: Mapping[RunFolder, Recip
 
     Recordings that `donors` have are copied if recording them again would give the same.
     """
+    tune_for_training()
     with ExitStack() as stack:
         stack.enter_context(engine.explained_shortages(folder.path, recipe.machine))
         machine = stack.enter_context(engine.open_machine(recipe.machine))

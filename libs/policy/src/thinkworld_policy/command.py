@@ -1,13 +1,15 @@
 """What the `thinkworld` and `thinkworld-serve` commands share: a process's settings, and errors as one line."""
 
+import ctypes
 import errno
 import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
@@ -28,6 +30,20 @@ def as_command() -> Iterator[None]:
         sys.exit(f"Error: {_one_line(error)}")
     finally:
         gc.set_threshold(*thresholds)
+
+
+def tune_for_training() -> None:
+    """Lifts two of the operating system's defaults that stop or slow a training process."""
+    # Every tensor that a loader worker has prepared holds a file open, and the usual limit is 1,024.
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # glibc returns a step's tensors to the system, and the next step then takes a page fault for each 4 kB.
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
 def _is_the_users(error: Exception) -> bool:

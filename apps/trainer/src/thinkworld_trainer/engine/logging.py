@@ -12,7 +12,7 @@ from typing import Any
 from thinkworld_trainer.engine.faults import InputError
 from thinkworld_trainer.engine.machine import Machine
 
-Log = Callable[[int, dict[str, float]], None]
+Log = Callable[[int, dict[str, float]], object]
 ProgressBar = Callable[[str, int, int], AbstractContextManager[Callable[[str], None]]]
 """From a title, a total and the units already done, to a function that advances the bar with a note."""
 
@@ -65,9 +65,7 @@ class Logger:
                 kept += len(line) + 1
             file.truncate(kept)
         with path.open("a", buffering=1) as lines:
-            yield lambda step, metrics: print(
-                json.dumps({"stage": name, "step": step, **metrics}), file=lines
-            )
+            yield lambda step, values: lines.write(json.dumps({"stage": name, "step": step, **values}) + "\n")
 
     @contextmanager
     def _tensorboard(self, name: str, start: int) -> Iterator[Log]:

@@ -1,10 +1,8 @@
 """Where a run executes: its device, its precision and its fellow ranks."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -20,7 +18,6 @@ GROWING_SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True"
 """Batches differ in length, which would otherwise leave gigabytes of GPU memory in unusable gaps."""
 _TIMEOUT = timedelta(hours=4)
 """The other ranks wait while the main one indexes the data, which takes long for a large corpus."""
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -79,8 +76,6 @@ def open_machine(config: MachineConfig) -> Iterator[Machine]:
     """Chooses the device, and joins the other ranks if `torchrun` started several."""
     os.environ.setdefault(*GROWING_SEGMENTS)
     device = _choose_device(config)
-    _allow_open_files()
-    _keep_freed_memory()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Machine(config, device)
         return
@@ -100,24 +95,6 @@ def _choose_device(config: MachineConfig) -> torch.device:
         return torch.device("cpu")
     device, count = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))), torch.cuda.device_count()
     if device.index >= count:
-        raise InputError(
-            f"There are more ranks than GPUs here: start torchrun with --nproc-per-node={count}."
-        )
+        raise InputError(f"There are more ranks than GPUs: give torchrun --nproc-per-node={count}.")
     torch.cuda.set_device(device)
     return device
-
-
-def _allow_open_files() -> None:
-    """Every tensor that a loader worker has prepared holds a file open, and the usual limit is 1,024."""
-    with suppress(ImportError, ValueError, OSError):
-        import resource
-
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns a step's tensors to the system, and the next step then takes a page fault for each 4 kB."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

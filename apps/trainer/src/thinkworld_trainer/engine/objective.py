@@ -31,9 +31,14 @@ class MicroBatchLoss(NamedTuple):
 class Objective(Protocol):
     """A model with its data and its loss."""
 
-    name: str
-    model: nn.Module
-    batches: Batches
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    @property
+    def batches(self) -> Batches: ...
 
     def parameter_groups(self) -> Sequence[ParameterGroup]:
         """Returns the parameters to train. The engine freezes all others."""

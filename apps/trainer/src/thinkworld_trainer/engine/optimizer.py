@@ -1,6 +1,6 @@
 """AdamW and Muon behind one interface, with gradient clipping, a schedule, and state that can be restored."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ class Optimizer:
         self._matrices = hidden_matrices(model) if config.muon else set()
         self._optimizers: list[torch.optim.Optimizer] = []
         self._schedulers: list[LambdaLR] = []
-        if for_adamw := self._torch_groups(groups, set(self.parameters) - self._matrices):
+        if for_adamw := self._torch_groups(groups, set[Tensor](self.parameters) - self._matrices):
             betas = config.beta1, config.beta2
             self._optimizers.append(torch.optim.AdamW(for_adamw, betas=betas, eps=config.epsilon, fused=True))
         if for_muon := self._torch_groups(groups, self._matrices):
@@ -105,17 +105,11 @@ class Optimizer:
     def _set_weight(self, parameter: nn.Parameter, value: Tensor) -> None:
         parameter.copy_(value)
 
-    def _torch_groups(
-        self, groups: Sequence[ParameterGroup], among: Collection[Tensor]
-    ) -> list[dict[str, Any]]:
+    def _torch_groups(self, groups: Sequence[ParameterGroup], among: set[Tensor]) -> list[dict[str, Any]]:
         """Splits each group into its matrices, which decay, and the rest."""
         return [
-            {
-                "params": chosen,
-                "lr": learning_rate,
-                "weight_decay": self.config.weight_decay if decays else 0.0,
-            }
+            {"params": chosen, "lr": learning_rate, "weight_decay": decay}
             for parameters, learning_rate in groups
-            for decays in (True, False)
-            if (chosen := [p for p in parameters if p in among and (p.ndim > 1) == decays])
+            for is_matrix, decay in ((True, self.config.weight_decay), (False, 0.0))
+            if (chosen := [p for p in parameters if p in among and (p.ndim > 1) == is_matrix])
         ]

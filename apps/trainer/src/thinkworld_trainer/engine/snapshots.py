@@ -39,9 +39,7 @@ class Snapshots:
             with machine.together():
                 self._write(moments, partial / f"optimizer-{machine.rank}.safetensors")
                 if machine.is_main:
-                    weights = {
-                        str(index): weight.detach() for index, weight in enumerate(optimizer.parameters)
-                    }
+                    weights = {str(i): weight.detach() for i, weight in enumerate(optimizer.parameters)}
                     self._write(weights, partial / _WEIGHTS)
         except OSError:
             shutil.rmtree(partial, ignore_errors=True)
@@ -53,9 +51,8 @@ class Snapshots:
 
     def restore(self, optimizer: Optimizer, first_step: int = 0) -> int:
         """Loads the newest snapshot, written by any number of ranks, and returns its step or else `first_step`."""
-        step = max(
-            (int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()), default=first_step
-        )
+        saved = [int(path.name) for path in self.folder.glob("*") if path.name.isdecimal()]
+        step = max(saved, default=first_step)
         if step > first_step:
             with ExitStack() as stack:
                 with self.machine.together():
@@ -90,9 +87,7 @@ class Snapshots:
             weights = stack.enter_context(safe_open(folder / _WEIGHTS, "pt"))
             header = weights.metadata() or {}
             if header.get("version") != _VERSION:
-                raise InputError(
-                    f"{folder} is not of format version {_VERSION}: resume with the ThinkWorld that wrote it."
-                )
+                raise InputError(f"{folder} is not of format version {_VERSION}: upgrade ThinkWorld.")
             paths = [folder / f"optimizer-{rank}.safetensors" for rank in range(int(header["shares"]))]
             files = [weights, *(stack.enter_context(safe_open(path, "pt")) for path in paths)]
         except (OSError, SafetensorError) as error:

@@ -52,9 +52,8 @@ class ZeroOptimizer(Optimizer):
         }
         (adamw,) = self._optimizers
         self._deepspeed = _import_deepspeed(machine)
-        self._engine, *_ = self._deepspeed.initialize(
-            None, nn.ParameterList(self.parameters), adamw, config=settings
-        )
+        trained = nn.ParameterList(self.parameters)
+        self._engine, *_ = self._deepspeed.initialize(model=trained, optimizer=adamw, config=settings)
         # DeepSpeed's getters find only the moments that exist when its first group has been stepped.
         for shard in (shard for group in adamw.param_groups for shard in group["params"]):
             moments = {name: torch.zeros_like(shard) for name in ("exp_avg", "exp_avg_sq")}

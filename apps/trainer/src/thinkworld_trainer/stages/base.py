@@ -87,9 +87,12 @@ class Stage(ABC, Generic[Config]):
         torch.manual_seed(self.seed)
         # A CPU builds new BF16 kernels for each length of batch, which a narrow model never earns back.
         narrow = machine.device.type == "cpu" and model.backbone.width < 512 and config.precision == "auto"
-        bf16 = machine.bf16 and not narrow
         model.prepare(
-            machine.device, bf16=bf16, checkpointing=config.activation_checkpointing, compile=config.compile
+            machine.device,
+            bf16=machine.bf16 and not narrow,
+            checkpointing=config.activation_checkpointing,
+            compile=config.compile,
+            feature_cache_mb=config.feature_cache_mb,
         )
         self.model, self.target, self.batches = model, target, self._batch_maker(model)
         self._groups = self.choose_parameters()
