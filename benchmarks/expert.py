@@ -2,33 +2,35 @@
 
     pip install --no-deps --ignore-requires-python --target PEER lerobot==0.7.1
     python benchmarks/expert.py --peer PEER [--device cuda] [--dtype bfloat16]
+    python benchmarks/expert.py --toy    # a few seconds; without --peer only ours runs, and `ratio` is null
 
 Sampling is one whole call, from the backbone's keys and values to actions, and `ratio` compares the fastest
 row of each side. Training is one FP32 forward and backward pass with 8 draws and no checkpointing.
+With `--compile`, both sides also run with their blocks compiled. A distilled sampler is timed too, outside `ratio`.
 A CPU is timed in CPU seconds on one thread, a GPU by the clock between synchronisations.
 """
 
 import argparse
-import copy
 import dataclasses
 import importlib
 import json
 import statistics
 import sys
 import time
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import torch
 from torch import Tensor, nn
 
-from action_expert import ActionExpert, ExpertConfig, GraphedSampler
+from action_expert import ActionExpert, ChunkLayout, ExpertConfig, GraphedSampler
 from action_expert.molmoact2 import as_molmoact2
 
 Calls = dict[str, Callable[[], Tensor]]
 FULL_SIZE = ExpertConfig()
+TOY_SIZE = ExpertConfig(width=32, heads=2, mlp_width=64, context_width=16)
 BACKBONE_LAYERS = 28
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 
@@ -42,10 +44,11 @@ def import_peer(folder: Path) -> ModuleType:
     return importlib.import_module("molmoact2_hf_model.modeling_molmoact2")
 
 
-def random_expert(blocks: int, device: torch.device) -> ActionExpert:
+def random_expert(blocks: int, options: argparse.Namespace) -> ActionExpert:
     """A fresh expert outputs exactly 0, so the tensors that start at zero are randomised too."""
-    with device:
-        expert = ActionExpert(ExpertConfig(blocks=blocks))
+    torch.manual_seed(1)
+    with options.device:
+        expert = ActionExpert(options.size.model_copy(update={"blocks": blocks}))
     with torch.no_grad():
         for name, weight in expert.named_parameters():
             if not weight.any():
@@ -83,11 +86,12 @@ def peer_model(peer: ModuleType, expert: ActionExpert) -> nn.Module:
     return model.eval()
 
 
-def make_inputs(blocks: int, batch: int, tokens: int, device: torch.device) -> SimpleNamespace:
+def make_inputs(blocks: int, batch: int, options: argparse.Namespace) -> SimpleNamespace:
     """A bimanual robot's chunk of 30 x 14, over a BF16 cache with 28 layers for every 36 blocks."""
     layers = max(1, round(blocks * BACKBONE_LAYERS / FULL_SIZE.blocks))
-    with device:
-        keys, values = torch.randn(2, layers, batch, tokens, FULL_SIZE.context_width, dtype=torch.bfloat16)
+    tokens = options.tokens
+    with options.device:
+        keys, values = torch.randn(2, layers, batch, tokens, options.size.context_width, dtype=torch.bfloat16)
         chunk = torch.randn(batch, FULL_SIZE.max_steps, FULL_SIZE.action_width)
         mask = (torch.arange(FULL_SIZE.action_width) < 14).expand_as(chunk).contiguous()
         context_mask = torch.ones(batch, tokens, dtype=torch.bool)
@@ -115,73 +119,115 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found.float() - expected).norm() / expected.norm())
 
 
-@torch.no_grad()
-def compare_sampling(peer: ModuleType, options: argparse.Namespace) -> dict[str, object]:
-    device, dtype = options.device, getattr(torch, options.dtype)
-    expert = random_expert(options.blocks, device)
-    data = make_inputs(options.blocks, 1, options.tokens, device)
-    layers, padding = expert.config.layers_read(len(data.keys)), ~data.mask[:, 0]
+def compile_blocks(peer_expert: nn.Module) -> None:
+    """Compile the same unit that our `compile` does."""
+    for block in peer_expert.blocks:
+        block.compile(dynamic=False)
 
-    def peer_call(keys: Tensor, values: Tensor, graphs: bool = False, masked: bool = True) -> Callable:
-        model = peer_model(peer, expert)
-        if graphs:
-            model.action_cuda_graph_manager = peer.ActionCudaGraphManager(model)
 
-        def call() -> Tensor:
-            actions = model.generate_actions_from_inputs(
-                input_ids=None,
-                encoder_kv_states=[(keys[layer], values[layer]) for layer in layers],
-                encoder_attention_mask=data.context_mask if masked else None,
-                action_dim_is_pad=padding,
-                noise=data.chunk,
-            )
-            if graphs and model.action_cuda_graph_manager.action_flow_graph is None:
-                raise RuntimeError("the peer ran without its CUDA graph, so the comparison would be unfair")
-            return actions
+def best_ratio(costs: dict[str, float]) -> float | None:
+    """The peer's lowest cost over ours, or None without a peer."""
+    theirs, ours = ([s for name, s in costs.items() if name.startswith(side)] for side in ("lerobot", "ours"))
+    return min(theirs) / min(ours) if theirs else None
 
-        return call
 
-    expected = peer_call(data.keys.float(), data.values.float())()
-    expert.to(dtype)
+def peer_sampler(
+    peer: ModuleType, expert: ActionExpert, data: SimpleNamespace, settings: Sequence[str] = ()
+) -> Callable[[], Tensor]:
+    model, dtype = peer_model(peer, expert), expert.embed.weight.dtype
     keys, values = data.keys.to(dtype), data.values.to(dtype)
-    calls = {"lerobot, eager": peer_call(keys, values)}
-    if device.type == "cuda":
-        calls["lerobot, CUDA graph"] = peer_call(keys, values, graphs=True)
-        # LeRobot always passes a mask. Without one it gets a faster attention kernel, so it is offered both.
-        calls["lerobot, CUDA graph, no mask"] = peer_call(keys, values, graphs=True, masked=False)
+    cache = [(keys[layer], values[layer]) for layer in expert.config.layers_read(len(keys))]
+    padding = ~data.mask[:, 0]
+    if "compiled" in settings:
+        compile_blocks(model.action_expert)
+    if "CUDA graph" in settings:
+        model.action_cuda_graph_manager = peer.ActionCudaGraphManager(model)
 
-    expert.for_inference()
-    inputs = (keys.unbind(), values.unbind(), data.chunk, data.mask, data.context_mask)
-    calls["ours, eager"] = lambda: expert.sample(*inputs)
-    if device.type == "cuda":
-        graphed = GraphedSampler(expert, layers=len(keys), tokens=options.tokens)
-        calls["ours, CUDA graph"] = lambda: graphed(*inputs)
+    def call() -> Tensor:
+        actions = model.generate_actions_from_inputs(
+            input_ids=None,
+            encoder_kv_states=cache,
+            encoder_attention_mask=None if "no mask" in settings else data.context_mask,
+            action_dim_is_pad=padding,
+            noise=data.chunk,
+        )
+        if "CUDA graph" in settings and model.action_cuda_graph_manager.action_flow_graph is None:
+            raise RuntimeError("the peer ran without its CUDA graph, so the comparison would be unfair")
+        return actions
+
+    return call
+
+
+def our_sampler(
+    expert: ActionExpert, data: SimpleNamespace, settings: Sequence[str] = ()
+) -> Callable[[], Tensor]:
+    dtype = expert.embed.weight.dtype
+    inputs = (
+        data.keys.to(dtype).unbind(),
+        data.values.to(dtype).unbind(),
+        data.chunk,
+        data.mask,
+        data.context_mask,
+    )
+    sample = expert.for_inference().sample
+    if "compiled" in settings:
+        expert.compile(fullgraph=True, dynamic=False)
+    if "CUDA graph" in settings:
+        sample = GraphedSampler(expert, layers=len(data.keys), tokens=data.keys.shape[2])
+    return lambda: sample(*inputs)
+
+
+def sampler_settings(options: argparse.Namespace) -> list[list[str]]:
+    """Both sides get each of these. The last is the most optimised."""
+    settings = [["eager"]]
+    graph = ["CUDA graph"] if options.device.type == "cuda" else []
+    if graph:
+        settings.append(graph)
     if options.compile:
-        try:
-            compiled = copy.deepcopy(expert)
-            compiled.compile(fullgraph=True, dynamic=False)
-            fused = GraphedSampler(compiled, layers=len(keys), tokens=options.tokens)
-            calls["ours, compiled" + ", CUDA graph" * fused.graphed] = lambda: fused(*inputs)
-        except Exception:  # A machine without a compiler still gets the other rows.
-            traceback.print_exc()
-            print("torch.compile failed, so its row is left out", flush=True)
+        settings.append(["compiled", *graph])
+    return settings
 
-    for call in calls.values() if device.type == "cuda" else ():
+
+@torch.no_grad()
+def compare_sampling(peer: ModuleType | None, options: argparse.Namespace) -> dict[str, object]:
+    dtype, data = getattr(torch, options.dtype), make_inputs(options.blocks, 1, options)
+
+    def fresh(dtype: torch.dtype = dtype) -> ActionExpert:
+        return random_expert(options.blocks, options).to(dtype)
+
+    # Built first, so that its flow network is freed before the others take their memory.
+    distilled = fresh()
+    distilled.add_student(2)
+    calls = {"distilled to 2 steps": our_sampler(distilled, data, sampler_settings(options)[-1])}
+    if peer is None:
+        expected = our_sampler(fresh(torch.float32), data)()
+    else:
+        expert = fresh(torch.float32)
+        expected = peer_sampler(peer, expert, data)()
+        expert.to(dtype)
+        for settings in sampler_settings(options):
+            # LeRobot always passes a mask. Without one it gets a faster attention kernel, so it is offered both.
+            for each in (settings, [*settings, "no mask"]):
+                calls[", ".join(["lerobot", *each])] = peer_sampler(peer, expert, data, each)
+    for settings in sampler_settings(options):
+        calls[", ".join(["ours", *settings])] = our_sampler(fresh(), data, settings)
+
+    for call in calls.values() if options.device.type == "cuda" else ():
         call()  # The peer captures on its first call; what is checked below is a replay.
     errors = {name: relative_error(call(), expected) for name, call in calls.items()}
-    seconds = measure(calls, options.repeats, device)
+    errors["distilled to 2 steps"] = None  # The student is untrained, so its error means nothing.
+    seconds = measure(calls, options.repeats, options.device)
     print(
-        f"\nSampling: {options.blocks} blocks, {len(keys)} layers of {options.tokens} tokens, {options.dtype}"
+        f"\nSampling: {options.blocks} blocks, {len(data.keys)} layers of {options.tokens} tokens, {options.dtype}"
     )
-    print(f"{'':32}{'error against FP32 lerobot':>28}{'ms':>10}")
-    for name in calls:
-        print(f"{name:32}{errors[name]:28.1e}{1000 * seconds[name]:10.1f}", flush=True)
+    print(f"{'':42}{'error against FP32':>20}{'ms':>10}")
+    for name, error in errors.items():
+        print(
+            f"{name:42}{'' if error is None else f'{error:.1e}':>20}{1000 * seconds[name]:10.1f}", flush=True
+        )
     if wrong := [name for name in calls if name.startswith("ours") and not errors[name] <= TOLERANCE[dtype]]:
         sys.exit(f"results differ from the peer's: {wrong}")
-    theirs, ours = (
-        min(s for name, s in seconds.items() if name.startswith(side)) for side in ("lerobot", "ours")
-    )
-    return {"ratio": theirs / ours, "sampling_seconds": seconds, "sampling_errors": errors}
+    return {"ratio": best_ratio(seconds), "sampling_seconds": seconds, "sampling_errors": errors}
 
 
 def activation_bytes(forward: Callable[[], Tensor], resident: list[Tensor]) -> tuple[float, int]:
@@ -199,20 +245,20 @@ def activation_bytes(forward: Callable[[], Tensor], resident: list[Tensor]) -> t
     return loss.item(), sum(size for address, size in kept.items() if address not in given)
 
 
-def compare_training(peer: ModuleType, options: argparse.Namespace) -> dict[str, object]:
+def compare_training(peer: ModuleType | None, options: argparse.Namespace) -> dict[str, object]:
     device, batch = options.device, options.train_batch
-    expert = random_expert(options.train_blocks, device)
-    theirs = peer_model(peer, expert).action_expert.train()
-    data = make_inputs(options.train_blocks, batch, options.tokens, device)
+    expert = random_expert(options.train_blocks, options)
+    data = make_inputs(options.train_blocks, batch, options)
+    layout = ChunkLayout.of(data.mask)
     keys, values, actions = data.keys.float(), data.values.float(), data.chunk * data.mask
     noise, times = (drawn.to(device) for drawn in expert.draw(range(batch)))
     noise, draws = noise * data.mask[:, None], expert.config.draws
 
-    def peer_loss() -> Tensor:
+    def peer_loss(theirs: nn.Module, masked: bool) -> Tensor:
         """As LeRobot trains: each block's context is projected once, then repeated for every draw."""
         context = theirs.prepare_context(
             encoder_kv_states=[(keys[i], values[i]) for i in expert.config.layers_read(len(keys))],
-            encoder_attention_mask=data.context_mask,
+            encoder_attention_mask=data.context_mask if masked else None,
             batch_size=batch,
             seq_len=actions.shape[1],
             device=device,
@@ -223,20 +269,34 @@ def compare_training(peer: ModuleType, options: argparse.Namespace) -> dict[str,
             return x[:, None].expand(-1, draws, *x.shape[1:]).flatten(0, 1)
 
         repeated = [(per_draw(k), per_draw(v)) for k, v in context.kv_contexts]
-        context = dataclasses.replace(context, kv_contexts=repeated, cross_mask=per_draw(context.cross_mask))
+        cross_mask = per_draw(context.cross_mask) if masked else None
+        context = dataclasses.replace(context, kv_contexts=repeated, cross_mask=cross_mask)
         t = times[..., None, None]
         noisy = (1 - t) * noise + t * actions[:, None]
         velocity = theirs.forward_with_context(noisy.flatten(0, 1), times.flatten(), context=context)
         error = (velocity.view_as(noise) - (actions[:, None] - noise)) * data.mask[:, None]
         return error.square().sum() / (data.mask.sum() * draws)
 
-    def our_loss() -> Tensor:
-        return expert.loss(keys, values, actions, data.mask, data.context_mask, noise=noise, time=times)
+    def our_loss(ours: ActionExpert) -> Tensor:
+        return ours.loss(
+            keys, values, actions, data.mask, data.context_mask, noise=noise, time=times, layout=layout
+        )
 
     def step(model: nn.Module, loss: Callable[[], Tensor]) -> Callable:
         return lambda: (loss().backward(), model.zero_grad())
 
-    sides = {"lerobot": (theirs, peer_loss), "ours": (expert, our_loss)}
+    sides = {}
+    for setting in ["eager", "compiled"] if options.compile else ["eager"]:
+        ours = expert if setting == "eager" else random_expert(options.train_blocks, options)
+        if peer is not None:
+            theirs = peer_model(peer, ours).action_expert.train()
+            if setting == "compiled":
+                compile_blocks(theirs)
+            sides[f"lerobot, {setting}"] = theirs, partial(peer_loss, theirs, masked=True)
+            sides[f"lerobot, {setting}, no mask"] = theirs, partial(peer_loss, theirs, masked=False)
+        if setting == "compiled":
+            ours.compile(dynamic=False)
+        sides[f"ours, {setting}"] = ours, partial(our_loss, ours)
     losses, memory = {}, {}
     for name, (model, loss) in sides.items():
         losses[name], memory[name] = activation_bytes(loss, [*model.parameters(), keys, values])
@@ -246,11 +306,11 @@ def compare_training(peer: ModuleType, options: argparse.Namespace) -> dict[str,
     print(f"{'':32}{'loss':>12}{'activations, MiB':>18}{'ms':>10}")
     for name in sides:
         print(f"{name:32}{losses[name]:12.6f}{memory[name] / 2**20:18.0f}{1000 * seconds[name]:10.1f}")
-    if not abs(losses["ours"] / losses["lerobot"] - 1) <= TOLERANCE[torch.float32]:
+    if not all(abs(loss / losses["ours, eager"] - 1) <= TOLERANCE[torch.float32] for loss in losses.values()):
         sys.exit("the loss differs from the peer's")
     return {
-        "training_ratio": seconds["lerobot"] / seconds["ours"],
-        "activation_share": memory["ours"] / memory["lerobot"],
+        "training_ratio": best_ratio(seconds),
+        "activation_share": 1 / best_ratio(memory) if peer else None,
     }
 
 
@@ -258,7 +318,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--peer", type=Path, required=True, help="a folder that holds the lerobot package")
+    parser.add_argument("--peer", type=Path, help="a folder that holds the lerobot package")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that the benchmark runs")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="for sampling; bfloat16 on a GPU")
     parser.add_argument("--tokens", type=int, default=1100)
@@ -267,16 +328,22 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--train-batch", type=int, help="4 on a GPU, 2 on a CPU")
     parser.add_argument("--repeats", type=int, help="30 on a GPU, 3 on a CPU")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="on by default on a GPU")
-    if parser.parse_args().device.type == "cuda":
+    given = parser.parse_args()
+    if given.peer is None and not given.toy:
+        parser.error("give --peer, or --toy")
+    if given.device.type == "cuda":
         parser.set_defaults(dtype="bfloat16", train_blocks=36, train_batch=4, repeats=30, compile=True)
     else:
         parser.set_defaults(dtype="float32", train_blocks=9, train_batch=2, repeats=3, compile=False)
+    if given.toy:
+        parser.set_defaults(tokens=20, blocks=2, train_blocks=2, repeats=1, compile=False)
+    parser.set_defaults(size=TOY_SIZE if given.toy else FULL_SIZE)
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    peer = import_peer(options.peer)
+    peer = None if options.peer is None else import_peer(options.peer)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     machine = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.fft import dct, idct
 from scipy.spatial.transform import Rotation
-from tokenizer_sources import Episodes, paper_scales, split
+from tokenizer_sources import Episodes, Size, paper_scales, split
 
 from motion_tokenizer import MotionTokenizer, path_errors
 
@@ -39,20 +39,22 @@ class Curve(NamedTuple):
         return self._replace(tokens=np.exp(hull))
 
 
-def sweep(peer: Any, sources: dict[str, Episodes], folds: int) -> dict[str, dict[str, Curve]]:
+def sweep(peer: Any, sources: dict[str, Episodes], folds: int, size: Size) -> dict[str, dict[str, Curve]]:
     """Per source, the curves "ours" and "FAST", pooled over the held-out episodes of each fold."""
+    tolerances = TOLERANCES[:: size.setting_stride]
+    fast_scales = FAST_SCALES[:: size.setting_stride] if peer else []
     measured: dict[tuple, list[np.ndarray]] = defaultdict(list)
     for fold in range(folds):
         training, held_out = split(sources, fold, FOLDS)
-        for tolerance in TOLERANCES:
-            ours = MotionTokenizer.fit(training, tolerance)
+        for tolerance in tolerances:
+            ours = MotionTokenizer.fit(training, tolerance, vocab_size=size.vocab_size, kind="wrist")
             for name, windows in held_out.items():
                 ids = ours.encode(windows)
                 decoded = ours.decode(ids, steps=windows.shape[1], channels=windows.shape[2])
                 measured[name, "ours", tolerance].append(_score(windows, decoded, ids))
         normalised = [window / paper_scales(window) for window in training]
-        for scale in FAST_SCALES:
-            fast = peer.fit(normalised, scale=scale, vocab_size=2048)
+        for scale in fast_scales:
+            fast = peer.fit(normalised, scale=scale, vocab_size=size.vocab_size)
             for name, windows in held_out.items():
                 scales = paper_scales(windows)
                 # FAST is charged for its rounding alone, not for windows that it clamps or fails to decode.
@@ -65,10 +67,11 @@ def sweep(peer: Any, sources: dict[str, Episodes], folds: int) -> dict[str, dict
         metres, radians, tokens = means[means[:, 0].argsort()].T
         return Curve(1000 * np.sqrt(metres), np.degrees(np.sqrt(radians)), tokens)
 
-    return {
-        name: {"ours": curve(name, "ours", TOLERANCES), "FAST": curve(name, "FAST", FAST_SCALES).best_case()}
-        for name in sources
-    }
+    curves = {name: {"ours": curve(name, "ours", tolerances)} for name in sources}
+    if peer:
+        for name, sides in curves.items():
+            sides["FAST"] = curve(name, "FAST", fast_scales).best_case()
+    return curves
 
 
 def compare(curves: dict[str, dict[str, Curve]]) -> dict[str, float]:
@@ -77,7 +80,11 @@ def compare(curves: dict[str, dict[str, Curve]]) -> dict[str, float]:
     print(f"{'':8}" + "".join(f"{f'{mm} mm':>21}" for mm in MILLIMETRES) + "   fewer")
     gains = {}
     for name, pair in curves.items():
-        ours, fast = pair["ours"].at(MILLIMETRES), pair["FAST"].at(MILLIMETRES)
+        ours = pair["ours"].at(MILLIMETRES)
+        if "FAST" not in pair:
+            print(f"{name:8}" + "".join(f"{f'- / {tokens:.1f}':>21}" for tokens in ours.tokens))
+            continue
+        fast = pair["FAST"].at(MILLIMETRES)
         gains[name] = float(np.exp(np.nanmean(np.log(fast.tokens / ours.tokens))))
         cells = zip(fast.tokens, ours.tokens, ours.degrees / fast.degrees, strict=True)
         row = "".join(f"{f'{a:.1f} / {b:.1f} ({turn:.2f})':>21}" for a, b, turn in cells)

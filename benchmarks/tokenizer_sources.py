@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -22,6 +22,24 @@ PEER_FILE = "lerobot/policies/molmoact2/molmoact2_hf_model/action_tokenizer.py"
 MAX_WINDOWS = 8000
 
 Episodes = list[np.ndarray]
+
+
+class Size(NamedTuple):
+    """How much work a run does."""
+
+    vocab_size: int
+    setting_stride: int
+    """Every this many of a sweep's settings are tried."""
+    repeats: int
+
+
+FULL = Size(vocab_size=2048, setting_stride=1, repeats=7)
+TOY = Size(vocab_size=512, setting_stride=4, repeats=1)
+
+
+def made_up_sources() -> dict[str, Episodes]:
+    """Three short episodes of smooth random wrist deltas, for a run with no recordings."""
+    return {"made-up": list(np.random.default_rng(0).normal(0, 0.003, (3, 4, 10, 6)).cumsum(axis=2))}
 
 
 def load_sources(folder: Path) -> dict[str, Episodes]:

@@ -13,30 +13,32 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizer_sources import Episodes, load_sources, paper_scales, split
+from tokenizer_sources import Episodes, Size, load_sources, made_up_sources, paper_scales, split
 
 from motion_tokenizer import MotionTokenizer
 
 BATCH = 1000
 SINGLES = 100
-REPEATS = 7
 # Both give a path error of about 3 mm on DROID.
 TOLERANCE, FAST_SCALE = 0.0043, 160
 JOBS = ("batch encode", "batch decode", "one encode", "one decode")
 
 
 def compare(
-    peer: Any, sources: dict[str, Episodes], published: Path
+    peer: Any, sources: dict[str, Episodes], published: Path | None, size: Size
 ) -> dict[str, dict[str, dict[str, float]]]:
     """Print the tables, and return FAST's time over ours by vocabulary, source and job."""
     training, held_out = split(sources, 0, 3)
     batches = {name: np.resize(windows, (BATCH, *windows.shape[1:])) for name, windows in held_out.items()}
-    ours = MotionTokenizer.fit(training, TOLERANCE)
-    fast = peer.fit([window / paper_scales(window) for window in training], scale=FAST_SCALE, vocab_size=2048)
+    ours = MotionTokenizer.fit(training, TOLERANCE, vocab_size=size.vocab_size, kind="wrist")
+    normalised = [window / paper_scales(window) for window in training]
+    fast = peer.fit(normalised, scale=FAST_SCALE, vocab_size=size.vocab_size) if peer else None
     _heading("Each with its own fitted vocabulary")
     ratios = {
-        "fitted": {name: _race(name, fast, x / paper_scales(x), ours, x) for name, x in batches.items()}
+        "fitted": {name: _race(name, fast, x / paper_scales(x), ours, x, size) for name, x in batches.items()}
     }
+    if published is None:
+        return ratios
 
     ours, fast = MotionTokenizer.from_pretrained(published), peer.from_pretrained_local(str(published))
     _heading("Both with the published FAST vocabulary; ids and decoded values are checked to be identical")
@@ -48,7 +50,7 @@ def compare(
         ids, shape = fast(actions), {"time_horizon": actions.shape[1], "action_dim": actions.shape[2]}
         if ours(actions) != ids or not np.array_equal(ours.decode(ids, **shape), fast.decode(ids, **shape)):
             sys.exit(f"ids or decoded values differ from FAST's on {name}")
-        ratios["published"][name] = _race(name, fast, actions, ours, actions)
+        ratios["published"][name] = _race(name, fast, actions, ours, actions, size)
     return ratios
 
 
@@ -67,20 +69,21 @@ def start_up() -> dict[str, float]:
         return figures | {"first_round_trip_s": run(round_trip), "later_round_trip_s": run(round_trip)}
 
 
-def large_fit(samples: Path, count: int) -> dict[str, float]:
+def large_fit(samples: Path | None, count: int, size: Size) -> dict[str, float]:
     """Fit on `count` windows in a child. Call it before this process has grown: a child inherits its peak."""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(_large_fit, samples, count).result()
+        return pool.submit(_large_fit, samples, count, size).result()
 
 
-def _large_fit(samples: Path, count: int) -> dict[str, float]:
-    pools = [np.concatenate(episodes) for episodes in load_sources(samples).values()]
+def _large_fit(samples: Path | None, count: int, size: Size) -> dict[str, float]:
+    sources = made_up_sources() if samples is None else load_sources(samples)
+    pools = [np.concatenate(episodes) for episodes in sources.values()]
     gains = np.random.default_rng(0).uniform(0.7, 1.4, count)
     # The sources take turns, and each window is rescaled so that no two are equal.
     turns = ((divmod(index, len(pools)), gain) for index, gain in enumerate(gains))
     windows = (pools[source][turn % len(pools[source])] * gain for (turn, source), gain in turns)
     start = time.process_time()
-    MotionTokenizer.fit(windows)
+    MotionTokenizer.fit(windows, vocab_size=size.vocab_size, kind="wrist")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return {"fit_windows": count, "fit_s": time.process_time() - start, "fit_peak_gb": peak / 1e9}
 
@@ -100,12 +103,18 @@ def _jobs(tokenizer: Any, batch: np.ndarray) -> list[tuple[Callable[[], Any], in
     ]
 
 
-def _race(name: str, fast: Any, theirs: np.ndarray, ours: Any, batch: np.ndarray) -> dict[str, float]:
+def _race(
+    name: str, fast: Any, theirs: np.ndarray, ours: Any, batch: np.ndarray, size: Size
+) -> dict[str, float]:
     ratios, row = {}, f"{f'{name} {batch.shape[1]}x{batch.shape[2]}':16}"
-    for job, *pair in zip(JOBS, _jobs(fast, theirs), _jobs(ours, batch), strict=True):
-        slow, quick = np.min([[_microseconds(*side) for side in pair] for _ in range(REPEATS)], axis=0)
-        ratios[job] = float(slow / quick)
-        row += f"{f'{slow:.0f} / {quick:.1f} = {slow / quick:.1f}x':>23}"
+    sides = [_jobs(fast, theirs), _jobs(ours, batch)] if fast else [_jobs(ours, batch)]
+    for job, *calls in zip(JOBS, *sides, strict=True):
+        times = np.min([[_microseconds(*side) for side in calls] for _ in range(size.repeats)], axis=0)
+        cell = f"- / {times[-1]:.1f}"
+        if fast:
+            ratios[job] = float(times[0] / times[1])
+            cell = f"{times[0]:.0f} / {times[1]:.1f} = {ratios[job]:.1f}x"
+        row += f"{cell:>23}"
     print(row, flush=True)
     return ratios
 
