@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 import pytest
 import zarr
+from scipy.spatial.transform import Rotation
 from zarr.dtype import VariableLengthBytes
 
 from thinkworld_episodes import SourceConfig, inspect_source, open_source, open_sources
@@ -73,14 +74,17 @@ def test_egodex_damage(make, tmp_path):
     assert reasons == ["unreadable HDF5 file", "short video", "missing video", "missing HDF5 file"]
 
 
-def egoverse(make, path, body="aria_bimanual", hand="wrist", spans=()):
+def egoverse(make, path, body="aria_bimanual", hand="wrist", spans=(), head=None, more=(), **attributes):
     """25 frames at 10 fps, padded to 30. Hands are turned a quarter about z, and the left is lost in frame 24."""
-    attributes = {"embodiment": body, "total_frames": 25, "fps": 10, "task_description": "fold"}
+    attributes = {"embodiment": body, "total_frames": 25, "fps": 10, "task_description": "fold", **attributes}
     group = zarr.create_group(path, attributes=attributes)
     pose = np.zeros((30, 7))
     pose[:25] = np.c_[np.arange(25), np.zeros((25, 2)), np.tile([HALF, 0, 0, HALF], (25, 1))]
     lost = np.where(np.arange(30)[:, None] == 24, 1e9, pose)
     arrays = {"obs_head_pose": pose, f"left.obs_{hand}_pose": lost, f"right.obs_{hand}_pose": pose}
+    arrays |= dict.fromkeys(more, pose)
+    if head is not None:
+        arrays["obs_head_pose"] = np.c_[np.ones((30, 3)), head.as_quat(scalar_first=True)]
     if body.startswith("eva"):
         arrays |= {"right.cmd_ee_pose": -pose, "right.obs_gripper": np.zeros((30, 1))}
         arrays |= {"right.cmd_gripper": np.ones((30, 1))}
@@ -129,6 +133,50 @@ def test_a_folder_of_people_and_robots_gives_a_source_for_each(make, tmp_path):
     assert (robot.embodiment.human, robot.targets) == (False, {"future", "wrists", "actions"})
     assert robot.sample(0, 3).actions[0, [0, 7]].tolist() == [-3, 1]
     assert "another embodiment" in "".join(open_source(tmp_path).problems)
+
+
+def test_todays_human_episodes_lose_only_what_they_lack(make, tmp_path):
+    more = ["left.obs_aria_keypoints"]
+    egoverse(make, tmp_path / "a.zarr", "human_bimanual", more=more)
+    shutil.copytree(
+        egoverse(make, tmp_path / "b.zarr", "human_bimanual", "ee", more=more), tmp_path / "c.zarr"
+    )
+    shutil.rmtree(tmp_path / "c.zarr/obs_head_pose")
+    (source,) = open_sources([tmp_path])
+    whole, palms, headless = (source.sample(episode, 3) for episode in range(3))
+    assert (source.match, whole.wrists.up.tolist()) == ("preset aria", [0, 0, 1])
+    np.testing.assert_array_equal(palms.wrists.poses, whole.wrists.poses)
+    assert (headless.wrists, make.number(headless.future)) == (None, 13)
+
+
+def test_up_is_measured_from_a_turning_head(make, tmp_path):
+    """The world is y-up, as the camera's is y-down, but for the last episode."""
+    turning = Rotation.from_euler("YX", np.c_[np.linspace(-40, 40, 30), np.full(30, 220)], degrees=True)
+    egoverse(make, tmp_path / "0.zarr", "human_bimanual", head=turning)
+    for number in range(1, 12):
+        shutil.copytree(tmp_path / "0.zarr", tmp_path / f"0{number}.zarr")
+    egoverse(
+        make, tmp_path / "1.zarr", "human_bimanual", head=Rotation.from_euler("z", 90, degrees=True) * turning
+    )
+    source = open_source(tmp_path)
+    assert (source.sample(0, 0).wrists.up.tolist(), source.sample(12, 0).wrists) == ([0, 1, 0], None)
+    assert "the head is not upright along +y, so no wrist target: 1 episode: 1.zarr" in source.problems
+
+
+def test_labs_are_sources_of_their_own_and_60_fps_joins_30(make, tmp_path):
+    for name, lab, fps in (("a", "mecka", 30), ("b", "mecka", 60), ("c", "eth", 10)):
+        egoverse(
+            make, tmp_path / f"{name}.zarr", "human_right_arm", lab=lab, fps=fps, spans=[(8, 10, "grab")]
+        )
+    (tmp_path / "short.toml").write_text('extends = "egoverse"\nhorizon = 0.2\nup = "+z"')
+    mecka, eth = open_sources([SourceConfig(path=tmp_path, embodiment=tmp_path / "short.toml")])
+    assert (mecka.config.recorded_by, eth.embodiment.fps) == ("human_right_arm/mecka/30fps", 10)
+    fast = mecka.sample(1, 4)
+    assert (make.number(fast.observation.images["front_1"]), make.number(fast.future)) == (8, 20)
+    assert (fast.observation.instruction, fast.wrists.poses[:, 0, 0].tolist()) == (
+        "grab",
+        list(range(8, 21, 2)),
+    )
 
 
 def test_libero_is_turned_and_each_observation_gets_the_next_action(make, tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial.transform import Rotation
 
+from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.embodiments.channels import Channels
 from thinkworld_episodes.embodiments.layout import Layout
 from thinkworld_episodes.embodiments.poses import RecordedPose
@@ -61,7 +62,7 @@ def _span(values: NDArray[Any]) -> str:
     return f"{np.nanmin(values):.3g} to {np.nanmax(values):.3g}"
 
 
-def settled(layout: Layout, preview: Preview, is_named: bool) -> tuple[Profile, list[str]]:
+def settled(layout: Layout, preview: Preview, config: SourceConfig) -> tuple[Profile, list[str]]:
     """Gives the profile with the gripper's convention and the up axis that the values show, and notes on them.
 
     Raises:
@@ -82,9 +83,10 @@ def settled(layout: Layout, preview: Preview, is_named: bool) -> tuple[Profile, 
                 for opened, closed in profile.gripper.conventions.values()
             )
             cause = f"its gripper commands are neither {known}: {faults[best][0]}"
-            if is_named:
+            if config.embodiment:
                 raise InputError(
-                    f"{cause}. Give the last of `action_names` another name, in an embodiment file"
+                    f"{config.path} does not fit {config.embodiment}: {cause}."
+                    " Give the last of `action_names` another name, in an embodiment file."
                 )
             best = UNKNOWN_GRIPPER
             notes.append(f"{cause}. They train as {best!r}, which no simulator takes")

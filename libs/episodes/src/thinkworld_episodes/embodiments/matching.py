@@ -44,10 +44,10 @@ def choose_layout(config: SourceConfig, reader: Reader) -> Choice:
             if fault := range_fault(profile, contents, preview):
                 raise InputError(fault)
             layout = Layout(_in_named_order(profile, contents) if is_preset else profile, contents)
-            profile, notes = settled(layout, preview, is_named=bool(named))
         except InputError as error:
             faults.append(error)
             continue
+        profile, notes = settled(layout, preview, config)
         if profile != layout.profile:
             layout = Layout(profile, contents)
         measured = f" (up is {profile.up} by the head's motion)" if profile.check_up else ""

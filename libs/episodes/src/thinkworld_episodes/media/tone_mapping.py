@@ -31,9 +31,11 @@ KNEE = 0.75
 TABLE_SIZE = 52
 
 
-def tone_mapped(signal: Image, transfer: int, primaries: int) -> Image:
-    """Gives the ordinary image for an HDR frame's R'G'B' signal, both uint8 `[height, width, 3]`."""
-    return np.array(Pillow.fromarray(signal).filter(_table(transfer, primaries != BT709)))
+def tone_mapped(signal: NDArray[np.uint16], transfer: int, primaries: int) -> Image:
+    """Gives the ordinary image for an HDR frame's 16-bit R'G'B' signal, `[height, width, 3]`."""
+    # FFmpeg's own reduction to 8 bits rounds down, and one level of PQ is 4% of the light.
+    levels = ((np.minimum(signal, 0xFF7F) + 0x80) >> 8).astype(np.uint8)
+    return np.array(Pillow.fromarray(levels).filter(_table(transfer, primaries != BT709)))
 
 
 @cache
@@ -43,10 +45,9 @@ def _table(transfer: int, is_wide_gamut: bool) -> Color3DLUT:
     light = (_pq_light(signal) if transfer == PQ else _hlg_light(signal)) / REFERENCE_WHITE
     if is_wide_gamut:
         light = np.maximum(light @ BT2020_TO_BT709.T, 0)
-    # Scaling all three channels by the brightest one's factor keeps the hue.
-    brightest = np.maximum(light.max(axis=-1, keepdims=True), KNEE)
-    excess = (brightest - KNEE) / (1 - KNEE)
-    light *= (KNEE + (1 - KNEE) * excess / (1 + excess)) / brightest
+    # Each channel rolls off by itself, so that bright colours fade to white, as they do in an ordinary camera.
+    excess = np.maximum(light - KNEE, 0) / (1 - KNEE)
+    light = np.minimum(light, KNEE) + (1 - KNEE) * excess / (1 + excess)
     return Color3DLUT(TABLE_SIZE, (light ** (1 / 2.4)).astype(np.float32))
 
 

@@ -183,10 +183,15 @@ class Video:
 
     def _rgb(self, frame: Any, max_side: int | None) -> Image:
         options = {"dst_color_range": "JPEG", "dst_colorspace": "DEFAULT"} if _OLD_AV else {"threads": 1}
+        is_hdr = self._codec.color_trc in HDR_TRANSFERS
         pixels: Any = self._colours.reformat(
-            frame, format="rgb24", interpolation="BILINEAR", src_color_range=frame.color_range, **options
+            frame,
+            format="rgb48le" if is_hdr else "rgb24",
+            interpolation="BILINEAR",
+            src_color_range=frame.color_range,
+            **options,
         ).to_ndarray()
-        if self._codec.color_trc in HDR_TRANSFERS:
+        if is_hdr:
             pixels = tone_mapped(pixels, self._codec.color_trc, self._codec.color_primaries)
         upright = np.rot90(pixels, round(frame.rotation / 90)) if frame.rotation else pixels
         return np.ascontiguousarray(shrunk(upright, max_side))

@@ -1,6 +1,7 @@
 """Opens Zarr arrays, with the image codecs that robot datasets use and without pickle."""
 
 import json
+import re
 import warnings
 from functools import cache
 from importlib.util import find_spec
@@ -26,6 +27,7 @@ def open_zarr(store: Any, key: str = "") -> Any:
         try:
             array = zarr.open_array(store, path=key, mode="r")
         except ValueError as error:
+            _refuse_pickle(str(error), key or store)
             if "imagecodecs_" not in str(error):
                 raise
             if not _register_image_codecs():
@@ -36,9 +38,13 @@ def open_zarr(store: Any, key: str = "") -> Any:
             array = zarr.open_array(store, path=key, mode="r")
         description = array.metadata.to_dict()
     codecs = [description.get(part) for part in ("filters", "compressor", "codecs")]
-    if "pickle" in json.dumps(codecs, default=repr).lower():
-        raise InputError(f"{key or store} holds pickled objects, which could run code: store plain arrays.")
+    _refuse_pickle(json.dumps(codecs, default=repr), key or store)
     return array
+
+
+def _refuse_pickle(codecs: str, name: object) -> None:
+    if re.search(r"""['".]pickle['"]""", codecs):
+        raise InputError(f"{name} holds pickled objects, which could run code: store plain arrays.")
 
 
 @cache

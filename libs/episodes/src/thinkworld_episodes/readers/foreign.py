@@ -11,6 +11,7 @@ import numpy as np
 
 from thinkworld_episodes.config import SourceConfig
 from thinkworld_episodes.errors import InputError
+from thinkworld_episodes.indexing.cache import digest
 from thinkworld_episodes.media.clips import Clip
 from thinkworld_episodes.plugins import reference_name, resolve
 from thinkworld_episodes.readers.contract import Contents, Episode, Problem, Unusable, as_columns
@@ -38,13 +39,16 @@ class ForeignReader:
             raise InputError(
                 f"The reader {self._name} gives {self.contents.fps} fps: give a positive rate, or None."
             )
-        # Editing the reader makes its index stale too.
-        self._code: list[str] = []
-        with suppress(TypeError, OSError):
-            self._code = [inspect.getfile(type(self._reader))]
 
     def files(self) -> list[str | Path]:
-        return [*self._code, *self._reader.files()]
+        """Editing the reader makes its index stale too. In a notebook, only its methods' text shows that."""
+        reader_class, code = type(self._reader), list[str]()
+        with suppress(TypeError, OSError):
+            code.append(inspect.getfile(reader_class))
+        with suppress(TypeError, OSError):
+            methods = inspect.getmembers(reader_class, inspect.isfunction)
+            code.append(digest(*(inspect.getsource(method) for _, method in methods)))
+        return [*code, *self._reader.files()]
 
     def scan(self, columns: Sequence[str], cameras: Sequence[str]) -> Iterator[Episode | Problem]:
         for item in self._reader.scan(columns, cameras):

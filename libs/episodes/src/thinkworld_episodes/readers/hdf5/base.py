@@ -12,7 +12,6 @@ import numpy as np
 from thinkworld_episodes.files import HDF5_SUFFIXES, folder_of, with_suffix
 from thinkworld_episodes.media import stills
 from thinkworld_episodes.media.clips import Clip
-from thinkworld_episodes.media.handles import held, release
 from thinkworld_episodes.readers.contract import Column, Contents, Unusable
 from thinkworld_episodes.types import Image
 
@@ -22,8 +21,14 @@ JPEG_OR_PNG = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def open_hdf5(path: Path) -> Any:
-    # Locks fail on network file systems, and nothing here writes.
-    return h5py.File(path, "r", locking=False)
+    try:
+        # Locks fail on network file systems, and nothing here writes.
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if "locking" not in str(error):
+            raise
+        # The caller has the file open too, and HDF5 wants one setting for both.
+        return h5py.File(path, "r")
 
 
 def as_text(value: Any) -> str:
@@ -88,12 +93,12 @@ class Hdf5Reader:
         return self._files
 
     def read_images(self, clip: Clip, rows: Sequence[int]) -> list[Image]:
-        path = self.root / clip.path
         try:
-            dataset = held("media", (self, path), lambda: open_hdf5(path))[clip.key]
-            return [self._as_seen(stored_image(dataset[row]), dataset) for row in rows]
+            # Opening is cheap, and a file that stayed open would keep the caller from opening it.
+            with open_hdf5(self.root / clip.path) as file:
+                dataset = file[clip.key]
+                return [self._as_seen(stored_image(dataset[row]), dataset) for row in rows]
         except HDF5_FAULTS as error:
-            release("media", (self, path))
             raise OSError(str(error)) from error
 
     def _as_seen(self, image: Image, dataset: Any) -> Image:
