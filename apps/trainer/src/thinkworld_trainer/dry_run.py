@@ -38,7 +38,7 @@ def dry_run(recipe: Recipe) -> Iterator[str]:
     yield from plan.notes
     yield f"{'Parameters':<14}{memory.describe_parameters(model)}"
     for stage in plan.stages:
-        yield f"\n{stage.name:<14}{stage.config.steps:,} steps of {stage.config.batch} samples"
+        yield f"\n{stage.name:<14}{stage.describe_length()}"
         yield from stage.check(model) if sources else ()
         with torch.device("meta"):
             stage.begin(model, CachedTarget(model.manifest.target))

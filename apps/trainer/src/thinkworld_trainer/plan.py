@@ -17,7 +17,7 @@ from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_policy.processing.motion import motion_tokenizer_for
 from thinkworld_trainer.engine import Machine
 from thinkworld_trainer.recipe import Recipe
-from thinkworld_trainer.stages import STAGES, Rl, Stage, VlmSft
+from thinkworld_trainer.stages import STAGES, ActionSft, Rl, Stage, VlmSft
 
 
 def initial_manifest(recipe: Recipe, weights: bool = True) -> Manifest | None:
@@ -93,13 +93,32 @@ class Plan:
                 self.notes.append(f"Skipping {stage.name}: no source has the targets that it learns from.")
             elif isinstance(stage, Rl) and not thinks:
                 self.notes.append("Skipping rl: vlm_sft had no wrist poses, so there is no CoD to reinforce.")
+            elif config.epochs and (reason := self._cannot_help(stage, stages)):
+                self.notes.append(
+                    f"Skipping {stage.name}: {reason}. Set {stage.name}.steps to run it anyway."
+                )
             elif config.batch < machine.world_size:
                 raise InputError(
                     f"{stage.name}.batch is {config.batch}, too few for {machine.world_size} ranks: change either."
                 )
             else:
                 thinks |= isinstance(stage, VlmSft) and stage.teaches_cod
+                stage.choose_length()
                 stages.append(stage)
         if not stages:
             raise InputError("There is nothing to train: give a stage some steps, and data that it can use.")
         return stages
+
+    def _cannot_help(self, stage: Stage, earlier: list[Stage]) -> str | None:
+        """Returns why a stage would only cost time on this data, if it would."""
+        recipe, targets = self.recipe, [source.targets for source in stage.own_data.sources]
+        if isinstance(stage, VlmSft) and not stage.teaches_cod and all("actions" in own for own in targets):
+            return (
+                "the data has no wrist poses to learn a CoD from, no video without actions and no questions"
+            )
+        new_expert = not (recipe.init or recipe.model.expert_weights)
+        if isinstance(stage, ActionSft) and recipe.post_train.steps and new_expert and not earlier:
+            return "the VLM has not seen this robot yet, and post_train trains the expert together with it"
+        if isinstance(stage, Rl) and not any("future" in own and "wrists" not in own for own in targets):
+            return "it learns from video without wrist poses, and every source has them"
+        return None

@@ -127,12 +127,17 @@ def nest(key: str, value: Any) -> dict[str, Any]:
 
 
 def merge(base: Any, change: Any, depth: int = 0) -> Any:
-    """Applies `change` on top of `base`. Tables merge, a numeric key picks from a list, and "none" clears."""
+    """Applies `change` on top of `base`. Tables merge, a numeric key picks from a list, and "none" clears.
+
+    A stage's `steps` also clears its earlier `epochs`, so that whoever names a length gets that length.
+    """
     if not isinstance(change, dict) or depth > MAX_DEPTH:
         return None if isinstance(change, str) and change.lower() == "none" else change  # TOML has no null.
     if isinstance(base, list | tuple) and set(change) <= set(map(str, range(len(base)))):
         return [merge(item, change.get(str(i), item), depth + 1) for i, item in enumerate(base)]
     table = base if isinstance(base, dict) else {}
+    if "steps" in change and "epochs" in table:
+        table = table | {"epochs": None}
     return table | {key: merge(table.get(key), value, depth + 1) for key, value in change.items()}
 
 

@@ -38,7 +38,9 @@ def load_recipe(
     """
     paths = [data] if isinstance(data, str | Path) else data
     changes = [{"data": {"sources": [{"path": path} for path in paths]}}] if paths else []
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    parsed = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    # The caller's settings are one layer, whose `steps` do not clear its own `epochs`.
+    pairs = sorted(parsed, key=lambda pair: pair[0].endswith(".epochs"))
     changes += [nest(key, str(value) if isinstance(value, Path) else value) for key, value in pairs]
     layers = _read(str(name), Path(), depth=0)
     fields: dict[str, Any] = reduce(merge, [*(layer.fields for layer in layers), *changes], {})

@@ -93,6 +93,7 @@ class Run:
                 shutil.rmtree(self.folder.snapshots / previous, ignore_errors=True)
             else:
                 model = self.plan.initial_model()
+            console.print(*(f"{stage.name}: {stage.describe_length()}" for stage in stages), sep="\n")
             self.note([line for stage in stages for line in stage.check(model)])
 
         with engine.stop_requests() as stop:

@@ -105,10 +105,10 @@ def _train_beside_others(queue: Sequence[Member]) -> None:
 def _copy_shared_stages(run: Run, donor: Member) -> None:
     own, theirs = dependencies(run.plan.recipe), dependencies(donor.recipe)
     for name, checkpoint in run.checkpoints.items():
-        if not checkpoint.exists() and theirs.get(name) == own[name]:
+        # There are none if the donor left the stage out.
+        steps = [line for line in donor.folder.read_metrics() if line["stage"] == name]
+        if steps and not checkpoint.exists() and theirs.get(name) == own[name]:
             lines = [line for line in run.folder.read_metrics() if line["stage"] != name]
-            run.folder.write_metrics(
-                lines + [line for line in donor.folder.read_metrics() if line["stage"] == name]
-            )
+            run.folder.write_metrics(lines + steps)
             with atomic_folder(checkpoint) as copy:
                 shutil.copytree(donor.folder.model_after(name), copy, dirs_exist_ok=True)

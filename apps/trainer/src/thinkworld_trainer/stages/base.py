@@ -1,5 +1,6 @@
 """What all stages share. A stage is an `Objective` of the engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,10 @@ _LOSS_OF_TARGET = {"wrists": "token", "answer": "token", "future": "future", "ac
 
 
 class StageConfig(LoopConfig):
+    epochs: PositiveFloat | None = None
+    """Sets the length from the data, in passes over the stage's windows. `steps` is then the upper limit."""
+    min_steps: PositiveInt = 1
+    """The lower limit of a length from `epochs`."""
     batch: PositiveInt = 128
     """Samples in a step, over all ranks."""
     learning_rate: PositiveFloat
@@ -72,6 +77,19 @@ class Stage(ABC, Generic[Config]):
         }
         return tuple(dict.fromkeys(loss for target, loss in _LOSS_OF_TARGET.items() if target in fed))
 
+    def choose_length(self) -> None:
+        """Replaces `config.steps` by what `config.epochs` comes to on this data."""
+        if epochs := self.config.epochs:
+            steps = max(self.config.min_steps, epochs * self._windows / self.config.batch)
+            self.config = self.config.model_copy(update={"steps": math.ceil(min(steps, self.config.steps))})
+
+    def describe_length(self) -> str:
+        length = f"{self.config.steps:,} steps of {self.config.batch} samples"
+        if not self.data.sources:
+            return f"up to {length}" if self.config.epochs else length
+        epochs = self.config.steps * self.config.batch / self._windows
+        return f"{length}, {epochs:,.1f} epochs of {self._windows:,} windows"
+
     def check(self, model: ThinkWorld) -> list[str]:
         """Refuses, before any stage has run, what this one cannot train. Returns what it will have to leave out."""
         maker = self._batch_maker(model)
@@ -119,6 +137,10 @@ class Stage(ABC, Generic[Config]):
     def sum_over_ranks(self, *counts: int) -> list[int]:
         """Returns each count's total, and at least 1."""
         return [max(1, sum(column)) for column in zip(*self.machine.gather(counts), strict=True)]
+
+    @property
+    def _windows(self) -> int:
+        return self.streams("train")[0].mixture.windows
 
     def _batch_maker(self, model: ThinkWorld) -> BatchMaker:
         streams: dict[Split, list[Stream]] = {
