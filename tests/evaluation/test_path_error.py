@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from thinkworld_evaluation import path_error
+from thinkworld_evaluation.analyses import path_error
 from thinkworld_evaluation.hardware import Hardware
 from thinkworld_policy import motion_of
 

@@ -4,7 +4,7 @@ import pytest
 
 from thinkworld_evaluation import OpenLoop
 from thinkworld_evaluation.analyses.stored import Analyses, Condition, PathRow, Paths, Window
-from thinkworld_evaluation.verdicts import action_verdict, imagination_verdict, plan_verdict, verdicts
+from thinkworld_evaluation.reports.verdicts import action_verdict, imagination_verdict, plan_verdict, verdicts
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from thinkworld_evaluation.progress import progress_bar as progress_bar
     from thinkworld_evaluation.reports.command import report as report
     from thinkworld_evaluation.reports.page import write_report as write_report
+    from thinkworld_evaluation.reports.tables import print_benchmark as print_benchmark
+    from thinkworld_evaluation.reports.tables import print_open_loop as print_open_loop
+    from thinkworld_evaluation.reports.tables import print_results as print_results
     from thinkworld_evaluation.results import conclude_run as conclude_run
     from thinkworld_evaluation.runs import RunFolder as RunFolder
-    from thinkworld_evaluation.tables import print_benchmark as print_benchmark
-    from thinkworld_evaluation.tables import print_open_loop as print_open_loop
-    from thinkworld_evaluation.tables import print_results as print_results
 
 _NAMES = {
     "closed_loop": ("evaluate_closed_loop",),
@@ -40,7 +40,7 @@ _NAMES = {
     "reports.page": ("write_report",),
     "results": ("conclude_run",),
     "runs": ("RunFolder",),
-    "tables": ("print_benchmark", "print_open_loop", "print_results"),
+    "reports.tables": ("print_benchmark", "print_open_loop", "print_results"),
 }
 _MODULES = {name: f"{__name__}.{module}" for module, names in _NAMES.items() for name in names}
 

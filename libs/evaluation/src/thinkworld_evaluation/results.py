@@ -13,6 +13,7 @@ from thinkworld_episodes import MixtureConfig, Source
 from thinkworld_episodes.atomic import write_atomically
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_evaluation.analyses.examine import NEVER_IMAGINED, examine
+from thinkworld_evaluation.analyses.path_error import measure_path_error
 from thinkworld_evaluation.analyses.subject import subject_of_run
 from thinkworld_evaluation.closed_loop import evaluate_closed_loop
 from thinkworld_evaluation.config import ReportConfig
@@ -20,7 +21,6 @@ from thinkworld_evaluation.hardware import Hardware, choose_device
 from thinkworld_evaluation.intervals import Measure
 from thinkworld_evaluation.metaworld import METAWORLD
 from thinkworld_evaluation.open_loop.checkpoints import score_robots
-from thinkworld_evaluation.path_error import measure_path_error
 from thinkworld_evaluation.reports.page import write_report
 from thinkworld_evaluation.runs import RunFolder
 from thinkworld_policy.checkpoint.storage import load_manifest

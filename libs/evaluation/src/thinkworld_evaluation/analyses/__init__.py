@@ -1,1 +1,1 @@
-"""The paper's analyses of one model on held-out episodes, in the form that the report shows."""
+"""Analyses of a model's CoDs and imagination on held-out episodes, in the form that the report shows."""

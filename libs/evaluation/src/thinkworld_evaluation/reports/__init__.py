@@ -1,1 +1,1 @@
-"""The HTML report: where its contents come from, and how they are drawn."""
+"""Presents figures: as verdicts, as tables, and as the HTML report."""

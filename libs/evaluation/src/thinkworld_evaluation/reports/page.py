@@ -14,9 +14,9 @@ from thinkworld_evaluation.analyses.stored import Analyses
 from thinkworld_evaluation.open_loop.stored import Replays
 from thinkworld_evaluation.reports import charts
 from thinkworld_evaluation.reports.checks import read_results
+from thinkworld_evaluation.reports.tables import channel_table, experiment_tables
+from thinkworld_evaluation.reports.verdicts import digits, verdicts
 from thinkworld_evaluation.runs import REPORT_TITLE, RunFolder, is_report
-from thinkworld_evaluation.tables import channel_table, experiment_tables
-from thinkworld_evaluation.verdicts import digits, verdicts
 
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, undefined=StrictUndefined

@@ -9,7 +9,7 @@ import rich.table
 from rich.console import Console
 
 from thinkworld_evaluation.open_loop.stored import ChannelError, OpenLoop
-from thinkworld_evaluation.verdicts import action_verdict, digits
+from thinkworld_evaluation.reports.verdicts import action_verdict, digits
 
 if TYPE_CHECKING:
     from thinkworld_simulation import Benchmark
