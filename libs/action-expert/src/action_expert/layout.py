@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,8 +32,8 @@ class ChunkLayout(NamedTuple):
         """Read the layout from a bool [B, steps, action_width] mask."""
         valid = mask.any(dim=2).cpu().numpy()
         # One row always stays, so that every weight gets a gradient: distributed training hangs otherwise.
-        rows = valid.any(axis=1).nonzero()[0].tolist() or [0]
-        steps = max(valid.any(axis=0).nonzero()[0].tolist(), default=0) + 1
+        rows = np.flatnonzero(valid.any(axis=1)).tolist() or [0]
+        steps = max(np.flatnonzero(valid.any(axis=0)).tolist(), default=0) + 1
         return cls(tuple(rows), steps, not valid[rows, :steps].all())
 
     @classmethod

@@ -47,7 +47,7 @@ class Student(VelocityNetwork):
             student = cls(config)
         student.to_empty(device=like.device).to(like.dtype).train(teacher.training)
         time = torch.arange(config.sampling_steps, device=like.device) / config.sampling_steps
-        weights = {
+        weights: dict[str, Tensor] = {
             name: teacher.get_parameter(name) for name, _ in student.named_parameters() if _shared(name)
         }
         weights["modulation.tables"] = teacher.modulation.offsets(time)

@@ -203,7 +203,7 @@ def _cache_first(name: str, *files: str) -> str:
         with suppress(HFValidationError):
             paths = [try_to_load_from_cache(name, file) for file in files]
             if all(isinstance(path, str) for path in paths):
-                return str(Path(paths[0]).parent)
+                return str(Path(str(paths[0])).parent)
     return name
 
 
