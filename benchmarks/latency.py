@@ -3,172 +3,350 @@
     pip install --no-deps --ignore-requires-python --target PEER lerobot==0.7.1
     python benchmarks/latency.py --peer PEER
 
-Three 480 x 640 cameras, 16 history frames and 10 Euler steps, with random weights. Every call has new frames,
-and the instruction changes half-way. The stock path is transformers' processor and model, without logits, and
-then LeRobot's expert, with its CUDA graph on a GPU. Errors are against the stock path in FP32.
+The paper's input is three 480 x 640 cameras and 16 history frames; the other is one camera and no history. The
+weights are random, every call has new frames, and our last call in each row has a longer instruction. A robot
+leaves the policy idle for half a second between calls. `ratio` is for that loop, the paper's input and ten steps
+on both sides. Every row's actions are checked against the training code's in FP32.
 """
 
+import argparse
 import copy
 import gc
 import json
+import sys
 import tempfile
-from dataclasses import replace
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
-from expert import import_peer, peer_model
+from expert import import_peer
+from latency_peer import Stock
 from paper_model import arguments, clock, describe, paper_model, sample, smaller_parts, write_backbone
-from transformers import AutoProcessor
-from transformers.video_utils import VideoMetadata
 
-from thinkworld_policy import Observation, Policy, ThinkWorld
-from thinkworld_policy.inference.runtime import for_inference
+from action_expert import ActionExpert
+from thinkworld_episodes import Embodiment, Observation
+from thinkworld_policy import Policy, ThinkWorld
+from thinkworld_policy.inference.weights import for_inference
+from thinkworld_policy.processing.batch import collate_prompts, to_device
 
-HISTORY = 16
+IDLE = 0.5
+"""Seconds that a robot takes to execute half a chunk."""
+STEPS = 10, 2, 1
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.03, "int8": 0.2, "fp8": 0.2}
+NEW_INSTRUCTION = "put every block in the bowl of its own colour, and then stack the bowls by the sink"
 
 
-class Stock:
-    def __init__(self, model: ThinkWorld, folder: Path, peer: object, dtype: torch.dtype) -> None:
-        self.model, self.dtype = model, dtype
-        self.processor = AutoProcessor.from_pretrained(folder)
-        vocabulary = model.processor.vocabulary
-        self.name = vocabulary.tokenizer.id_to_token
-        self.processor.tokenizer.add_tokens(
-            [self.name(i) for i in range(len(self.processor.tokenizer), len(vocabulary))], True
+@dataclass
+class Input:
+    """An episode of one robot. The calls after the first `frames` have a full history."""
+
+    name: str
+    embodiment: Embodiment
+    frames: int
+    stream: list[Observation]
+    expected: dict[tuple[int, int], np.ndarray]
+    """The reference actions, by call and number of steps."""
+
+    def with_history(self, call: int) -> Observation:
+        earlier = self.stream[max(0, call - self.frames) : call]
+        return replace(self.stream[call], history=tuple(o.images["top"] for o in earlier))
+
+
+def noise(call: int) -> np.ndarray:
+    return np.random.default_rng(call).standard_normal((30, 32), dtype=np.float32)
+
+
+def with_steps(expert: ActionExpert, steps: int) -> ActionExpert:
+    """A copy that samples in `steps`. A new student equals that many Euler steps, and costs what a trained one does."""
+    expert = copy.deepcopy(expert)
+    if steps < expert.config.euler_steps:
+        expert.add_student(steps)
+    return expert
+
+
+@torch.no_grad()
+def make_input(model: ThinkWorld, name: str, robot: str, frames: int, calls: int) -> Input:
+    rng, count = np.random.default_rng(0), frames + calls + 1
+    stream = [replace(sample(robot, 0, rng).observation, time=i * IDLE) for i in range(count)]
+    stream[-1] = replace(stream[-1], instruction=NEW_INSTRUCTION)
+    case = Input(name, model.manifest.embodiments[robot], frames, stream, {})
+    channels = len(case.embodiment.action_names)
+    mask = (torch.arange(32, device=model.device) < channels).expand(1, 30, 32)
+    experts = {steps: with_steps(model.expert, steps) for steps in STEPS}
+    # A GPU also plays the start of the episode, whose short histories are padded.
+    for call in {0, 3, count - 2, count - 1} if model.device.type == "cuda" else {count - 2}:
+        prompt = model.processor.prompt(case.with_history(call), case.embodiment)
+        prompts = collate_prompts([prompt], [[image.pixels() for image in prompt.images]])
+        cache = model.prefill(to_device(prompts, model.device))
+        start = torch.from_numpy(noise(call))[None].to(model.device)
+        for steps, expert in experts.items():
+            actions = expert.sample(cache.keys, cache.values, start, mask)
+            case.expected[call, steps] = actions[0, :, :channels].clamp(-1, 1).cpu().numpy()
+    return case
+
+
+class Table:
+    """Prints each row as soon as it is known, and goes on after a failure."""
+
+    def __init__(self, seconds: float) -> None:
+        self.rows: dict[str, dict[str, float]] = {}
+        self.failures: list[str] = []
+        self._began, self._seconds = time.monotonic(), seconds
+
+    def say(self, text: str) -> None:
+        print(f"[{time.monotonic() - self._began:3.0f} s] {text}", flush=True)
+
+    def add(self, name: str, seconds: list[float], error: float, tolerance: float, **more: float) -> None:
+        p50, p95, slowest = 1000 * np.percentile(seconds, [50, 95, 100])
+        self.rows[name] = row = {"p50_ms": p50, "p95_ms": p95, "max_ms": slowest, "error": error, **more}
+        self.say(f"{name:58}" + " ".join(f"{key} {value:<7.4g}" for key, value in row.items()))
+        self.check(error <= tolerance, f"{name}: the error is over {tolerance}")
+
+    def check(self, holds: bool, failure: str) -> None:
+        if not holds:
+            self.failures.append(failure)
+            self.say(f"FAILED: {failure}")
+
+    def attempt(self, name: str, work: Callable[..., None], *arguments: object) -> None:
+        if time.monotonic() - self._began > self._seconds:
+            self.say(f"Skipped for lack of time: {name}")
+            return
+        try:
+            work(*arguments)
+        except Exception:
+            print(traceback.format_exc(limit=-8)[-2000:], flush=True)
+            self.check(False, name)
+
+
+def largest_error(case: Input, steps: int, found: dict[int, np.ndarray]) -> float:
+    pairs = [(found[call], case.expected[call, steps]) for call in found if (call, steps) in case.expected]
+    return float(np.max([np.linalg.norm(ours - true) / np.linalg.norm(true) for ours, true in pairs]))
+
+
+class Bench:
+    def __init__(self, options: argparse.Namespace, model: ThinkWorld, table: Table) -> None:
+        self.model, self.table, self.device, self.dtype = model, table, options.device, options.dtype
+        self.gpu = self.device.type == "cuda"
+        self.profile = options.profile
+
+    def deploy(self, precision: str) -> ThinkWorld:
+        """A copy of the model as `Policy.from_pretrained` would prepare it, but for its expert."""
+        model = self.model
+        shared = {id(part): part for part in (model.processor, model._tokenizers)}
+        return for_inference(copy.deepcopy(model, shared), self.device, getattr(torch, self.dtype), precision)
+
+    def ours(self, model: ThinkWorld, case: Input, steps: int, precision: str, eager: bool = False) -> None:
+        name = f"{case.name}, {steps} steps, ours, {precision}" + (", eager" if eager else "")
+        gc.collect()
+        model.expert = with_steps(self.model.expert, steps).for_inference().to(getattr(torch, self.dtype))
+        prompt = model.manifest.prompt.model_copy(update={"history_frames": case.frames})
+        model.manifest = model.manifest.model_copy(update={"prompt": prompt})
+        policy = Policy(model, case.embodiment.name, graphs=not eager, compiled=True, prefetch=True)
+        if self.gpu and not eager:
+            start = clock(self.device)
+            policy.warm_up(case.stream[0])
+            self.table.say(f"{policy.path}: warming up took {clock(self.device) - start:.0f} s")
+
+        found, seconds, background = self.play(policy.fork(), case, idle=self.gpu and not eager)
+        error, tolerance = largest_error(case, steps, found), TOLERANCE[precision]
+        if not self.gpu:
+            # CPU seconds add up, so one run gives every loop: a call waits for what the idle time leaves undone.
+            if case.frames:
+                self.table.add(f"{name}, prefetch over", seconds, error, tolerance)
+                self.table.add(f"{name}, back to back", list(np.add(seconds, background)), error, tolerance)
+            seconds = [call + max(0, rest - IDLE) for call, rest in zip(seconds, background, strict=True)]
+        self.table.add(name, seconds, error, tolerance)
+        if self.gpu and not eager:
+            again, seconds, _ = self.play(policy.fork(), case, idle=False)
+            self.table.add(f"{name}, back to back", seconds, largest_error(case, steps, again), tolerance)
+            self.table.check(
+                all(np.array_equal(found[i], again[i]) for i in again), f"{name}: timing matters"
+            )
+            self.check_unprefetched(policy, case, found, name)
+            self.phases(policy, case)
+            if self.profile and steps == 2:
+                self.profiled = policy, case, name
+
+    def play(
+        self, policy: Policy, case: Input, *, idle: bool
+    ) -> tuple[dict[int, np.ndarray], list[float], list[float]]:
+        """Plays the episode. Gives each call's actions, each timed call's seconds, and those of its prefetch."""
+        episode = policy._new_episode()
+        policy._episodes, found, seconds, background = [episode], {}, [], []
+        for call, observation in enumerate(case.stream):
+            timed = call > case.frames
+            if not self.gpu and call < case.frames - 1:  # A CPU would take minutes to get to a full history.
+                episode.history.remember(observation)
+                continue
+            start = time.process_time()
+            if idle and timed:
+                time.sleep(IDLE)
+            elif not self.gpu and episode.pending:
+                episode.pending.result()
+            waited, episode.rng = time.process_time() - start, np.random.default_rng(call)
+            # A call ends by waiting for its actions. Waiting for the device again would add the next prefetch.
+            now = time.perf_counter if self.gpu else time.thread_time
+            start, begun = now(), time.process_time()
+            found[call] = policy.infer(observation)
+            own = now() - start
+            if timed:
+                seconds.append(own)
+                background.append(waited + time.process_time() - begun - own)
+        if episode.pending:
+            episode.pending.result()
+        return found, seconds, background
+
+    def check_unprefetched(
+        self, policy: Policy, case: Input, found: dict[int, np.ndarray], name: str
+    ) -> None:
+        call, fresh = len(case.stream) - 1, policy.fork(history=False)
+        fresh.seed = call
+        same = np.array_equal(fresh.infer(case.with_history(call)), found[call])
+        self.table.check(same, f"{name}: prefetching changes the actions")
+
+    def phases(self, policy: Policy, case: Input) -> None:
+        """Waits for the device after each phase, so their sum is more than a call, in which they overlap."""
+        spent: dict[str, list[float]] = {}
+
+        @contextmanager
+        def timed(owner: object, method: str, label: Callable[..., str]) -> Iterator[None]:
+            function = getattr(owner, method)
+
+            def wrapper(*arguments: object) -> object:
+                start, result = clock(self.device), function(*arguments)
+                spent.setdefault(label(*arguments), []).append(clock(self.device) - start)
+                return result
+
+            with patch.object(owner, method, wrapper):
+                yield
+
+        policy, actor = policy.fork(), policy._actor
+        with (
+            timed(policy, "_checked", lambda *_: "checks"),
+            timed(
+                actor, "encode_images", lambda images: "views" if len(images[0].frames) == 1 else "(new pair)"
+            ),
+            timed(actor, "prefill_history", lambda *_: "(history)"),
+            timed(actor, "sample_after" if case.frames else "sample", lambda *_: "decoder and expert"),
+            timed(policy, "infer", lambda *_: "whole call"),
+        ):
+            for observation in case.stream:
+                policy.infer(observation)
+                if pending := policy._episodes[0].pending:
+                    pending.result()
+        self.table.say("    ms: " + ", ".join(f"{k} {1000 * np.median(v):.2f}" for k, v in spent.items()))
+
+    def kernels(self) -> None:
+        policy, case, name = self.profiled
+        policy = policy.fork()
+        for observation in case.stream[:-1]:
+            policy.infer(observation)
+        time.sleep(IDLE)
+        policy._keeps_history = False  # So that no prefetch follows into the profile.
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+            policy.infer(case.stream[-1])
+        events = sorted(profiler.key_averages(), key=lambda event: -event.self_device_time_total)
+        self.table.say(f"{name}: {sum(e.self_device_time_total for e in events) / 1000:.2f} ms in kernels")
+        for event in events[:24]:
+            print(
+                f"{event.self_device_time_total / 1000:6.2f} ms {event.count:4} x {event.key[:80]}",
+                flush=True,
+            )
+
+    def stock(self, stock: Stock, case: Input, steps: int, how: str) -> None:
+        """It has nothing to do between calls. It keeps one instruction, since a new length would stall it."""
+        found, seconds = {}, []
+        for call in range(case.frames, len(case.stream) - 1):
+            observation = case.with_history(call)
+            text, start = stock.text(observation, case.embodiment), clock(self.device)
+            found[call] = stock(observation, text, noise(call), steps)
+            seconds.append(clock(self.device) - start)
+        name = f"{case.name}, {steps} steps, stock, {self.dtype}, {how}"
+        self.table.add(name, seconds[1:], largest_error(case, steps, found), TOLERANCE[self.dtype])
+
+
+def parse() -> argparse.Namespace:
+    parser = arguments(__doc__, shrink=2)
+    parser.add_argument("--peer", type=Path, help="a folder that holds the lerobot package")
+    parser.add_argument("--calls", type=int, help="timed in each row: by default 12 on a GPU and 3 on a CPU")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="beside those of the ratio")
+    parser.add_argument("--seconds", type=float, default=np.inf, help="begin no row after this long")
+    parser.add_argument("--profile", action="store_true", help="on a GPU, list a call's slowest kernels")
+    if not any("--toy" in action.option_strings for action in parser._actions):
+        parser.add_argument(
+            "--toy", action="store_true", help="a size that takes seconds, to check the script"
         )
-        self.vlm = copy.deepcopy(model.backbone.vlm.model)
-        for weight in self.vlm.parameters():  # Not the buffers: from_pretrained keeps RoPE's in FP32.
-            weight.data = weight.data.to(dtype)
-        self.expert = peer_model(peer, copy.deepcopy(model.expert).to(dtype))
-        if model.device.type == "cuda":
-            self.expert.action_cuda_graph_manager = peer.ActionCudaGraphManager(self.expert)
+    options = parser.parse_args()
+    options.calls = options.calls or (12 if options.device.type == "cuda" else 3)
+    if options.toy:
+        options.shrink, options.calls = 8, 2
+    return options
 
-    def text(self, observation: Observation) -> str:
-        """The words and state tokens of our prompt, so that both sides read the same."""
-        processor = self.model.processor
-        ids = processor.prompt(observation, self.model.manifest.embodiments["yam"]).ids.tolist()
-        whole = processor.vocabulary.tokenizer.decode(ids, skip_special_tokens=False)
-        return whole.rpartition("<|vision_end|>")[2].partition("<|im_end|>")[0]
 
-    @torch.no_grad()
-    def __call__(self, observation: Observation, text: str, noise: np.ndarray) -> np.ndarray:
-        device = self.model.device
-        content = [{"type": "video"}, *[{"type": "image"}] * 3, {"type": "text", "text": text}]
-        chat = self.processor.apply_chat_template(
-            [{"role": "user", "content": content}], add_generation_prompt=True
-        )
-        inputs = self.processor(
-            # transformers 5.17, unlike the versions before and after it, would leave this wrapper around the video.
-            text=chat.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>"),
-            images=list(observation.images.values()),
-            videos=[np.stack(observation.history)],
-            images_kwargs={"size": {"shortest_edge": 4096, "longest_edge": 200_704}},
-            videos_kwargs={
-                "size": {"shortest_edge": 4096 * HISTORY, "longest_edge": 50_176 * HISTORY},
-                "do_sample_frames": False,
-                "video_metadata": [VideoMetadata(HISTORY, fps=2, frames_indices=list(range(HISTORY)))],
-            },
-            return_tensors="pt",
-        ).to(device)
-        output = self.vlm(**inputs, use_cache=True)
-        layers = (output["cache"] if "cache" in output else output["past_key_values"]).layers
-        states = [tuple(x.transpose(1, 2).flatten(2) for x in (layer.keys, layer.values)) for layer in layers]
-        actions = self.expert.generate_actions_from_inputs(
-            input_ids=None,
-            encoder_kv_states=[states[i] for i in self.model.expert.config.layers_read(len(states))],
-            encoder_attention_mask=inputs["attention_mask"].bool(),
-            action_dim_is_pad=torch.arange(32, device=device)[None] >= 14,
-            noise=torch.from_numpy(noise)[None].to(device),
-        )
-        return actions[0, :, :14].float().cpu().numpy().clip(-1, 1)
+ROWS = "ratio", "distilled", "one-camera", "8-bit", "eager"
 
 
 def main() -> None:
-    parser = arguments(__doc__, shrink=2)
-    parser.add_argument("--peer", type=Path, required=True, help="a folder that holds the lerobot package")
-    options = parser.parse_args()
-    device, dtype, peer = options.device, getattr(torch, options.dtype), import_peer(options.peer)
-    gpu = device.type == "cuda"
-    warm_up, timed = (5, 50) if gpu else (1, 3)
-    print(f"{describe(device)}, {options.dtype}, widths and depths divided by {options.shrink}", flush=True)
-    scratch = tempfile.TemporaryDirectory()
-    folder = write_backbone(options.backbone, Path(scratch.name), options.shrink)
-    model = paper_model(folder, device, **smaller_parts(options.shrink) | {"future": {"layers": 1}})
-    model._head = None
+    options = parse()
+    device, dtype, gpu = options.device, options.dtype, options.device.type == "cuda"
+    table = Table(options.seconds)
+    table.say(f"{describe(device)}, {dtype}, widths and depths divided by {options.shrink}")
+    torch._dynamo.config.recompile_limit = 64  # One process compiles what several deployments would.
+    parts = smaller_parts(options.shrink) | {"future": {"layers": 1}}
+    if options.toy:
+        parts["prompt"] = {"image_pixels": 16_384, "history_pixels": 8192}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write_backbone(options.backbone, Path(scratch), options.shrink)
+        model = paper_model(folder, device, **parts).requires_grad_(False)
+        model._head = None
+        model.manifest = model.manifest.model_copy(update={"acts_for": ("yam", "robocoin_head")})
+        paper = make_input(model, "paper", "yam", 4 if options.toy else 16, options.calls)
+        cases = [(paper, 10)]
+        if "distilled" in options.rows:
+            cases += [(paper, 2), (paper, 1)]
+        if "one-camera" in options.rows:
+            single = make_input(model, "one camera", "robocoin_head", 0, options.calls)
+            cases += [(single, steps) for _, steps in cases]
 
-    rng = np.random.default_rng(0)
-    count = HISTORY + warm_up + timed
-    stream = [replace(sample("yam", 0, rng).observation, time=i / 2) for i in range(count)]
-    half = count - timed // 2
-    stream[half:] = [
-        replace(o, instruction="put every block in the bowl of its own colour") for o in stream[half:]
-    ]
-    tops = [observation.images["top"] for observation in stream]
-    full = {i: replace(stream[i], history=tuple(tops[i - HISTORY : i])) for i in range(HISTORY, count)}
-    # The policy draws one block of noise for each call, from this generator.
-    noise = np.random.default_rng(0).standard_normal((count - HISTORY, 30, 32), dtype=np.float32)
-    rows: dict[str, dict[str, float]] = {}
+        bench = Bench(options, model, table)
+        deployed = bench.deploy("auto")
+        for case, steps in cases:
+            table.attempt(f"{case.name}, {steps} steps", bench.ours, deployed, case, steps, dtype)
+        if gpu and "eager" in options.rows:
+            table.attempt("eager", bench.ours, deployed, paper, 10, dtype, True)
 
-    def measure(name: str, call: object) -> None:
-        seconds = []
-        for i in full:
-            start = clock(device)
-            actions = call(i)
-            seconds.append(clock(device) - start)
-        p50, p95 = 1000 * np.percentile(seconds[warm_up:], [50, 95])
-        error = np.linalg.norm(actions - expected) / np.linalg.norm(expected)
-        rows[name] = {
-            "p50_ms": p50,
-            "p95_ms": p95,
-            "max_ms": 1000 * max(seconds[warm_up:]),
-            "first_s": seconds[0],
-            "error": float(error),
-        }
-        print(
-            f"{name:48}" + "".join(f"{key} {value:<10.4g}" for key, value in rows[name].items()), flush=True
-        )
+        def stock_rows() -> None:
+            stock = Stock(model, folder, import_peer(options.peer), getattr(torch, dtype))
+            for how in ("eager", "compiled") if gpu else ("eager",):
+                if how == "compiled":
+                    stock.compile()
+                for case, steps in cases:
+                    if steps == 10:
+                        table.attempt(f"stock, {how}, {case.name}", bench.stock, stock, case, steps, how)
 
-    stock = Stock(model, folder, peer, torch.float32)
-    texts = {i: stock.text(observation) for i, observation in full.items()}
-    expected = stock(full[count - 1], texts[count - 1], noise[-1])
-    if dtype != torch.float32:
-        stock = Stock(model, folder, peer, dtype)
-    measure("stock", lambda i, stock=stock: stock(full[i], texts[i], noise[i - HISTORY]))
-    del stock
+        def eight_bits(precision: str) -> None:
+            bench.ours(bench.deploy(precision), paper, 2, precision)
 
-    # By way of the host, as from a checkpoint, so that the FP32 copies leave no holes in the GPU's memory.
-    model.cpu()
-    gc.collect()
-    torch.cuda.empty_cache()
-    for_inference(model, device, dtype)
-    for eager in (True, False) if gpu else (True,):
-        gc.collect()
-        if gpu:
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        policy = Policy(model, graphs=not eager, compiled=True)
-        if not eager:
-            start = clock(device)
-            policy.warm_up(stream[0])
-            print(f"Compiling and capturing took {clock(device) - start:.0f} s")
-        # An episode that is 8 s old, with both pairings of its history already seen, as a robot would have.
-        episode = policy._new_episode()
-        policy._episodes = [episode]
-        for i in range(HISTORY):
-            if i == HISTORY - 1:
-                policy.infer(stream[i])
-            else:
-                episode.history.remember(stream[i])
-        episode.rng = np.random.default_rng(0)
-        measure(f"ours: {policy.path}", lambda i, policy=policy: policy.infer(stream[i]))
-        if gpu:
-            memory = {"allocated_gib": torch.cuda.max_memory_allocated() / 2**30}
-            memory["reserved_gib"] = torch.cuda.max_memory_reserved() / 2**30
-            rows[f"ours: {policy.path}"] |= memory
-            print(f"Peak memory, with warm-up: {memory}", flush=True)
-    ours = list(rows.values())[-1]
-    print(json.dumps({"ratio": rows["stock"]["p50_ms"] / ours["p50_ms"], "rows": rows}))
+        if options.peer:
+            table.attempt("stock", stock_rows)
+        if "8-bit" in options.rows and find_spec("torchao"):
+            table.attempt("8 bits", eight_bits, "fp8" if gpu else "int8")
+        if gpu and options.profile:
+            table.attempt("profile", bench.kernels)
+
+    ours = table.rows.get(f"paper, 10 steps, ours, {dtype}")
+    stock = [row["p50_ms"] for name, row in table.rows.items() if name.startswith("paper, 10 steps, stock")]
+    ratio = min(stock) / ours["p50_ms"] if stock and ours else None
+    rows = {name: round(row["p50_ms"], 1) for name, row in table.rows.items()}
+    print(json.dumps({"ratio": ratio, "failures": table.failures, "p50_ms": rows}))
+    sys.exit(1 if table.failures else 0)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ def cuda(monkeypatch):
     for name in ("device", "stream"):
         monkeypatch.setattr(torch.cuda, name, nullcontext)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool, stream: graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool, **options: graph)
 
 
 def test_a_replay_reads_new_arguments_and_leaves_earlier_results_alone():

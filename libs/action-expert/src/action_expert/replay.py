@@ -47,6 +47,7 @@ class Graphed:
         with torch.cuda.stream(self._stream):
             self._function(*inputs)
         torch.cuda.current_stream().wait_stream(self._stream)
-        with torch.cuda.graph(graph, self._pool, stream=self._stream):
+        # By default, any other thread's use of CUDA during the capture would be an error.
+        with torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local"):
             output = self._function(*inputs)
         return graph, inputs, output

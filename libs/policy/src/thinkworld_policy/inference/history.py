@@ -13,6 +13,8 @@ class History:
     def __init__(self, embodiment: Embodiment, limit: int) -> None:
         self._embodiment, self._limit = embodiment, limit
         self._frames: list[tuple[float, Image]] = []
+        self._interval = embodiment.execute_steps / embodiment.fps
+        """Seconds between the last two observations."""
 
     def recall(self, observation: Observation) -> Observation:
         """Adds the time and the history to an observation, unless it brings its own."""
@@ -35,7 +37,13 @@ class History:
     def remember(self, observation: Observation) -> None:
         """Stores a copy of the main view, since camera drivers reuse their buffers."""
         now = self._time(observation)
+        if self._frames:
+            self._interval = now - self._frames[-1][0]
         self._frames = [*self._pick(now), (now, self._main_view(observation).copy())]
+
+    def upcoming(self) -> tuple[Image, ...]:
+        """The history of the next observation, if it comes after the same interval as the last."""
+        return tuple(frame for _, frame in self._pick(self._frames[-1][0] + self._interval))
 
     def _main_view(self, observation: Observation) -> Image:
         return observation.images[self._embodiment.cameras[0]]

@@ -1,10 +1,10 @@
 """The deployed policy: an observation in, a chunk of actions in the robot's own units out."""
 
 import copy
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
@@ -12,29 +12,23 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from action_expert import continuation
-from action_expert.packing import pack_linears
 from future_imagination import FutureHead
-from thinkworld_episodes import ActionChannel, Image, InputError, Observation
+from thinkworld_episodes import ActionChannel, InputError, Observation
 from thinkworld_policy.backbones import Backbone
 from thinkworld_policy.checkpoint.folders import first_line, locate, locate_whole
 from thinkworld_policy.checkpoint.storage import load_manifest, load_model
 from thinkworld_policy.inference.actor import Actor
 from thinkworld_policy.inference.checks import checked, checked_actions
-from thinkworld_policy.inference.history import History
+from thinkworld_policy.inference.episode import Episode
 from thinkworld_policy.inference.planning import Plan, plan
-from thinkworld_policy.model.vla import ThinkWorld, has_bf16
-from thinkworld_policy.processing.prompt import Prompt, VisionInput
+from thinkworld_policy.inference.weights import Precision, float_type, for_inference
+from thinkworld_policy.model.vla import ThinkWorld
+from thinkworld_policy.processing.prompt import Prompt
 
 _LARGE_BYTES = 200_000_000
 """A smaller backbone gains nothing from BF16, nor enough from compiling to make up for the wait."""
-
-
-@dataclass
-class _Episode:
-    history: History
-    rng: np.random.Generator
-    features: dict[tuple[int, ...], tuple[VisionInput, Tensor]] = field(default_factory=dict)
-    """Features of history images, by the identity of their frames, which the entry keeps alive."""
+_PREFETCH_WIDTH = 512
+"""A narrower decoder spends its time dispatching, so a second pass for the history would cost what it saves."""
 
 
 class Policy:
@@ -46,6 +40,8 @@ class Policy:
         seed: Of the flow noise, which restarts with each episode.
         graphs: On a GPU, replay calls as CUDA graphs.
         compiled: With graphs, also compile the layers.
+        prefetch: After each call, prefill the next call's history in the background. By default it is on unless
+            the model is too small to gain. It needs a causal prefix, and is not used for batches.
     """
 
     def __init__(
@@ -56,11 +52,14 @@ class Policy:
         seed: int = 0,
         graphs: bool = True,
         compiled: bool = False,
+        prefetch: bool | None = None,
     ) -> None:
         self.model, self.seed = model, seed
         self.embodiment = model.manifest.robot(embodiment)
-        self._actor = Actor(model, graphs=graphs, compiled=compiled)
-        self._episodes: list[_Episode] = []
+        if prefetch is None:
+            prefetch = model.backbone.width >= _PREFETCH_WIDTH
+        self._actor = Actor(model, graphs=graphs, compiled=compiled, prefetch=prefetch)
+        self._episodes: list[Episode] = []
         self._keeps_history = True
         self._source: str | Path | None = None
         """Where the future head can be loaded from."""
@@ -72,7 +71,7 @@ class Policy:
         embodiment: str | None = None,
         *,
         device: str | None = None,
-        precision: Literal["auto", "bf16", "fp32"] = "auto",
+        precision: Precision = "auto",
         seed: int = 0,
         eager: bool = False,
         backbone: type[Backbone] | str | None = None,
@@ -83,23 +82,20 @@ class Policy:
             source: A checkpoint folder, a run folder or a hub id.
             embodiment: The robot's name, needed if the checkpoint acts for several and has no default.
             device: By default `cuda` if there is a GPU, and otherwise `cpu`.
-            precision: `auto` is BF16 for a large model on hardware that has it, and otherwise FP32.
+            precision: `auto` is BF16 for a large model on hardware that has it, and otherwise FP32. `int8` and
+                `fp8` hold the decoder's matrices in 8 bits, and need the `8bit` extra.
             seed: Of the flow noise, which restarts with each episode.
             eager: On a GPU, do not compile the call or replay it as CUDA graphs.
             backbone: The class, or its `module:Name`, for a checkpoint with a backbone from outside ThinkWorld.
         """
-        if precision not in ("auto", "bf16", "fp32"):
-            raise InputError(f"The precision is {precision!r}: use auto, bf16 or fp32.")
         where = _device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         folder = locate(source, future_head=False)
         load_manifest(folder).robot(embodiment)  # A wrong name is refused before the weights are read.
         large = sum(path.stat().st_size for path in folder.glob("backbone/*.safetensors")) > _LARGE_BYTES
-        bf16 = large and has_bf16(where) if precision == "auto" else precision == "bf16"
-        dtype = torch.bfloat16 if bf16 else torch.float32
+        dtype = float_type(precision, where, large=large)
         model = load_model(folder, backbone=backbone, future_head=False, dtype=dtype)
-        policy = cls(
-            for_inference(model, where, dtype), embodiment, seed=seed, graphs=not eager, compiled=large
-        )
+        model = for_inference(model, where, dtype, precision)
+        policy = cls(model, embodiment, seed=seed, graphs=not eager, compiled=large)
         policy._source = (
             Path(source).expanduser().absolute() if Path(source).expanduser().exists() else source
         )
@@ -123,27 +119,30 @@ class Policy:
                 acts on the current views, and on any history that an observation brings.
         """
         other = copy.copy(self)
-        other._keeps_history = history
-        other.reset()
+        other._keeps_history, other._episodes = history, []
         return other
 
     def reset(self, index: int | None = None) -> None:
         """Begins a new episode, or only the `index`-th of a batch: forgets its history and restarts its noise."""
         if index is None:
+            for episode in self._episodes:
+                episode.cancel_prefetch()
             self._episodes = []
         elif self._episodes:
             self._episodes[index] = self._new_episode()
 
     def warm_up(self, observation: Observation) -> None:
         """Compiles and captures what calls with images of this size need. Otherwise the first call does."""
-        observation = self._checked(observation)
+        observation, actor = self._checked(observation), self._actor
         sizes = frozenset((name, image.shape) for name, image in observation.images.items())
-        with self._actor.lock:
-            if self._actor.graphs and sizes not in self._actor.warm:
-                self._actor.warm.add(sizes)
-                main = observation.images[self.embodiment.cameras[0]]
-                history = (main,) * self.model.manifest.prompt.history_frames
-                self.fork().infer(replace(observation, history=history))
+        if not actor.graphs or sizes in actor.warm:
+            return
+        main = observation.images[self.embodiment.cameras[0]]
+        full = replace(observation, history=(main,) * self.model.manifest.prompt.history_frames)
+        prompt = self.model.processor.prompt(full, self.embodiment)
+        with actor.working():
+            actor.capture(prompt, len(full.images), self._sampler_inputs([self._new_episode()], None, 0))
+            actor.warm.add(sizes)
 
     def infer(
         self, observation: Observation, *, remaining: ArrayLike | None = None, committed: int = 0
@@ -188,7 +187,7 @@ class Policy:
         if not model.manifest.thinks:
             raise InputError("This model writes no CoD: use one whose VLM SFT had wrist poses.")
         observation = self._checked(observation)
-        with self._actor.lock, self._actor.on_device(), self._actor.uncompiled():
+        with self._actor.working(), self._actor.uncompiled():
             if self._episodes:
                 observation = self._episodes[0].history.recall_again(observation)
             prompt = model.processor.prompt(observation, self.embodiment)
@@ -206,13 +205,15 @@ class Policy:
         folder = locate_whole(self._source)
         if load_manifest(folder) != self.model.manifest:
             raise InputError(f"{self._source} has changed since this policy was loaded: load it again.")
-        head = FutureHead.from_pretrained(folder / "future_head").requires_grad_(False).eval()
-        self.model.attach_future_head(head.to(self.model.device, self.model.backbone.vlm.dtype))
+        with torch.inference_mode(False):  # The weights outlive this call.
+            head = FutureHead.from_pretrained(folder / "future_head").requires_grad_(False).eval()
+            self.model.attach_future_head(head.to(self.model.device, self.model.backbone.vlm.dtype))
 
     def _infer(
         self, observations: Sequence[Observation], remaining: NDArray[np.float32] | None, committed: int
     ) -> NDArray[np.float32]:
         model, embodiment, count = self.model, self.embodiment, len(observations)
+        began = time.monotonic()
         episodes = self._episodes or [self._new_episode() for _ in observations]
         if not 0 < count == len(episodes):
             raise InputError(
@@ -224,18 +225,11 @@ class Policy:
         if not self._episodes:
             self.warm_up(given[0])
 
-        # A small model on a CPU spends its time dispatching, and inference mode has less of that to do.
-        no_grad = torch.inference_mode if model.device.type == "cpu" else torch.no_grad
-        with self._actor.lock, self._actor.on_device(), no_grad():
-            features = []
-            for episode, prompt, own, full in zip(episodes, prompts, given, recalled, strict=True):
-                # The caller's own history frames may be overwritten in place, so only our copies are cached.
-                features += self._features(
-                    episode, prompt, len(own.images), () if own.history else full.history
-                )
-            space = model.processor.action_space(embodiment)
-            earlier = None if remaining is None else space.encode(remaining, given[0].state)
-            chunks = self._actor(prompts, features, *self._sampler_inputs(episodes, earlier, committed))
+        space = model.processor.action_space(embodiment)
+        earlier = None if remaining is None else space.encode(remaining, given[0].state)
+        episodes[0].cancel_prefetch()
+        with self._actor.working():
+            chunks = self._sample(episodes, prompts, given, recalled, earlier, committed)
             if self._keeps_history:
                 for episode, observation in zip(episodes, recalled, strict=True):
                     episode.history.remember(observation)  # While a GPU is still at work.
@@ -250,10 +244,35 @@ class Policy:
             # Seen from the new state, a committed step may be a larger offset than the expert can express.
             kept = remaining[: min(committed, embodiment.steps)]
             actions[0, : len(kept)] = space.bounded(kept, given[0].state)
+        if self._actor.prefetches and self._keeps_history and count == 1 and not given[0].history:
+            episodes[0].prefetch(recalled[0], began)
         return actions
 
+    def _sample(
+        self,
+        episodes: Sequence[Episode],
+        prompts: Sequence[Prompt],
+        given: Sequence[Observation],
+        recalled: Sequence[Observation],
+        remaining: NDArray[np.float32] | None,
+        committed: int,
+    ) -> Tensor:
+        """Gives normalised chunks, on the device. `recalled` is `given` with each episode's history added."""
+        actor, features = self._actor, []
+        for episode, prompt, own, full in zip(episodes, prompts, given, recalled, strict=True):
+            views, remembered = len(own.images), () if own.history else full.history
+            # The current views go first, to keep a GPU busy while the host does the rest.
+            current = actor.encode_images(prompt.images[-views:])
+            # A lone prompt takes two passes whether or not the first was prefetched. One pass would round
+            # differently, and the actions would depend on the caller's timing.
+            if len(episodes) == 1 and (past := episode.past(prompt, views, remembered)) is not None:
+                sampling = self._sampler_inputs(episodes, remaining, committed)
+                return actor.sample_after(past, prompt, current, sampling)
+            features += [*episode.features(prompt.images[:-views], remembered), *current]
+        return actor.sample(prompts, features, self._sampler_inputs(episodes, remaining, committed))
+
     def _sampler_inputs(
-        self, episodes: Sequence[_Episode], remaining: NDArray[np.float32] | None, committed: int
+        self, episodes: Sequence[Episode], remaining: NDArray[np.float32] | None, committed: int
     ) -> tuple[Tensor, ...]:
         """The noise, the mask and the continuation. `remaining` is normalised."""
         steps, count, channels = self.embodiment.steps, len(episodes), len(self.embodiment.action_names)
@@ -266,36 +285,8 @@ class Policy:
         mask = (torch.arange(shape[1]) < channels).expand(count, *shape)
         return torch.from_numpy(noise), mask, *previous
 
-    def _features(
-        self, episode: _Episode, prompt: Prompt, views: int, cacheable: Sequence[Image]
-    ) -> list[Tensor]:
-        # A window that slides by one frame pairs its frames the other way round. Both pairings stay cached
-        # while their frames are in the history, so each slide costs one new pair.
-        cached, features = dict(episode.features), []
-        # The current views go first, to keep a GPU busy during the rest.
-        current = self._actor.encode_images(prompt.images[-views:])
-        for image in prompt.images[:-views]:
-            key = tuple(map(id, image.frames))
-            if key not in cached:
-                cached[key] = image, self._actor.encode_images([image])[0]
-            features.append(cached[key][1])
-        alive = set(map(id, cacheable))
-        episode.features = {key: entry for key, entry in cached.items() if alive.issuperset(key)}
-        return features + current
-
-    def _new_episode(self) -> _Episode:
-        history = History(self.embodiment, self.model.manifest.prompt.history_frames)
-        return _Episode(history, np.random.default_rng(self.seed))
-
-
-def for_inference(model: ThinkWorld, device: torch.device, dtype: torch.dtype) -> ThinkWorld:
-    """Frees what only training needs and lays the rest out for speed, in place."""
-    model.expert.for_inference()
-    model.requires_grad_(False).to(device, dtype)
-    for part in (model.backbone.language, *model.backbone.vision) if device.type == "cpu" else ():
-        for module in list(part.modules()):
-            pack_linears(module, rows=1024)
-    return model
+    def _new_episode(self) -> Episode:
+        return Episode(self._actor, self.embodiment, self.seed)
 
 
 def _device(name: str) -> torch.device:

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("policy").add_argument
     add("--embodiment", metavar="NAME", help="which robot, if the checkpoint acts for several")
     add("--device", help="by default a GPU, if there is one")
-    add("--precision", choices=["auto", "bf16", "fp32"], default="auto")
+    add("--precision", choices=["auto", "bf16", "fp32", "int8", "fp8"], default="auto")
     add("--eager", action="store_true", help="no compilation and no CUDA graphs")
     add("--seed", type=int, default=0, metavar="N", help="of each episode's noise")
     add("--backbone", metavar="MODULE:NAME", help="the class of a checkpoint's VLM, if it is not one of ours")
