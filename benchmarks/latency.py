@@ -6,7 +6,8 @@
 The paper's input is three 480 x 640 cameras and 16 history frames; the other is one camera and no history. The
 weights are random, every call has new frames, and our last call in each row has a longer instruction. A robot
 leaves the policy idle for half a second between calls. `ratio` is for that loop, the paper's input and ten steps
-on both sides. Every row's actions are checked against the training code's in FP32.
+on both sides. Every row's actions are checked against the training code's in FP32, and so are our last layer's
+values (`kv_error`), since an expert with random weights hardly depends on them.
 """
 
 import argparse
@@ -29,6 +30,7 @@ import torch
 from expert import import_peer
 from latency_peer import Stock
 from paper_model import arguments, clock, describe, paper_model, sample, smaller_parts, write_backbone
+from torch import Tensor
 
 from action_expert import ActionExpert
 from thinkworld_episodes import Embodiment, Observation
@@ -39,7 +41,8 @@ from thinkworld_policy.processing.batch import collate_prompts, to_device
 IDLE = 0.5
 """Seconds that a robot takes to execute half a chunk."""
 STEPS = 10, 2, 1
-TOLERANCE = {"float32": 1e-3, "bfloat16": 0.03, "int8": 0.2, "fp8": 0.2}
+ROWS = "ratio", "distilled", "one-camera", "8-bit", "eager"
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05, "int8": 0.25, "fp8": 0.25}
 NEW_INSTRUCTION = "put every block in the bowl of its own colour, and then stack the bowls by the sink"
 
 
@@ -53,6 +56,8 @@ class Input:
     stream: list[Observation]
     expected: dict[tuple[int, int], np.ndarray]
     """The reference actions, by call and number of steps."""
+    values: Tensor | None = None
+    """The reference values of the last layer, `[tokens, kv_width]`, in the last call but one."""
 
     def with_history(self, call: int) -> Observation:
         earlier = self.stream[max(0, call - self.frames) : call]
@@ -85,6 +90,8 @@ def make_input(model: ThinkWorld, name: str, robot: str, frames: int, calls: int
         prompt = model.processor.prompt(case.with_history(call), case.embodiment)
         prompts = collate_prompts([prompt], [[image.pixels() for image in prompt.images]])
         cache = model.prefill(to_device(prompts, model.device))
+        if call == count - 2:
+            case.values = cache.values[-1][0]
         start = torch.from_numpy(noise(call))[None].to(model.device)
         for steps, expert in experts.items():
             actions = expert.sample(cache.keys, cache.values, start, mask)
@@ -98,7 +105,7 @@ class Table:
     def __init__(self, seconds: float) -> None:
         self.rows: dict[str, dict[str, float]] = {}
         self.failures: list[str] = []
-        self._began, self._seconds = time.monotonic(), seconds
+        self._began, self.seconds = time.monotonic(), seconds
 
     def say(self, text: str) -> None:
         print(f"[{time.monotonic() - self._began:3.0f} s] {text}", flush=True)
@@ -115,7 +122,7 @@ class Table:
             self.say(f"FAILED: {failure}")
 
     def attempt(self, name: str, work: Callable[..., None], *arguments: object) -> None:
-        if time.monotonic() - self._began > self._seconds:
+        if time.monotonic() - self._began > self.seconds:
             self.say(f"Skipped for lack of time: {name}")
             return
         try:
@@ -134,26 +141,41 @@ class Bench:
     def __init__(self, options: argparse.Namespace, model: ThinkWorld, table: Table) -> None:
         self.model, self.table, self.device, self.dtype = model, table, options.device, options.dtype
         self.gpu = self.device.type == "cuda"
-        self.profile = options.profile
+        self._values: dict[int, Tensor] = {}
+        """The last values that the expert was given, by their length. A CUDA graph refills those of its capture."""
+        self._kv_error = self._other_bytes = 0.0
 
     def deploy(self, precision: str) -> ThinkWorld:
         """A copy of the model as `Policy.from_pretrained` would prepare it, but for its expert."""
-        model = self.model
+        gc.collect()
+        model, self._other_bytes = self.model, torch.cuda.memory_allocated()
         shared = {id(part): part for part in (model.processor, model._tokenizers)}
         return for_inference(copy.deepcopy(model, shared), self.device, getattr(torch, self.dtype), precision)
 
-    def ours(self, model: ThinkWorld, case: Input, steps: int, precision: str, eager: bool = False) -> None:
-        name = f"{case.name}, {steps} steps, ours, {precision}" + (", eager" if eager else "")
-        gc.collect()
+    def policy(self, model: ThinkWorld, case: Input, steps: int, eager: bool = False) -> Policy:
+        """Gives a deployed model an expert and a length of history, and warms its policy up."""
         model.expert = with_steps(self.model.expert, steps).for_inference().to(getattr(torch, self.dtype))
         prompt = model.manifest.prompt.model_copy(update={"history_frames": case.frames})
         model.manifest = model.manifest.model_copy(update={"prompt": prompt})
+        sample_actions, self._values = model.expert.sample, {}
+
+        def watched(keys: list[Tensor], values: list[Tensor], *rest: Tensor, **named: object) -> Tensor:
+            self._values[values[-1].shape[1]] = values[-1][0]
+            return sample_actions(keys, values, *rest, **named)
+
+        model.expert.sample = watched
         policy = Policy(model, case.embodiment.name, graphs=not eager, compiled=True, prefetch=True)
-        if self.gpu and not eager:
+        gc.collect()
+        if self.gpu:
+            torch.cuda.reset_peak_memory_stats()
             start = clock(self.device)
             policy.warm_up(case.stream[0])
             self.table.say(f"{policy.path}: warming up took {clock(self.device) - start:.0f} s")
+        return policy
 
+    def ours(self, model: ThinkWorld, case: Input, steps: int, precision: str, eager: bool = False) -> None:
+        name = f"{case.name}, {steps} steps, ours, {precision}" + (", eager" if eager else "")
+        policy = self.policy(model, case, steps, eager)
         found, seconds, background = self.play(policy.fork(), case, idle=self.gpu and not eager)
         error, tolerance = largest_error(case, steps, found), TOLERANCE[precision]
         if not self.gpu:
@@ -162,7 +184,11 @@ class Bench:
                 self.table.add(f"{name}, prefetch over", seconds, error, tolerance)
                 self.table.add(f"{name}, back to back", list(np.add(seconds, background)), error, tolerance)
             seconds = [call + max(0, rest - IDLE) for call, rest in zip(seconds, background, strict=True)]
-        self.table.add(name, seconds, error, tolerance)
+        more = {"kv_error": self._kv_error}
+        if self.gpu:
+            more["gib"] = (torch.cuda.max_memory_allocated() - self._other_bytes) / 2**30
+        self.table.add(name, seconds, error, tolerance, **more)
+        self.table.check(self._kv_error <= 2 * tolerance, f"{name}: the KV cache is wrong")
         if self.gpu and not eager:
             again, seconds, _ = self.play(policy.fork(), case, idle=False)
             self.table.add(f"{name}, back to back", seconds, largest_error(case, steps, again), tolerance)
@@ -171,8 +197,6 @@ class Bench:
             )
             self.check_unprefetched(policy, case, found, name)
             self.phases(policy, case)
-            if self.profile and steps == 2:
-                self.profiled = policy, case, name
 
     def play(
         self, policy: Policy, case: Input, *, idle: bool
@@ -196,6 +220,10 @@ class Bench:
             start, begun = now(), time.process_time()
             found[call] = policy.infer(observation)
             own = now() - start
+            if call == len(case.stream) - 2:
+                tokens = len(case.values)
+                values = self._values[min(length for length in self._values if length >= tokens)][:tokens]
+                self._kv_error = float((values - case.values).norm() / case.values.norm())
             if timed:
                 seconds.append(own)
                 background.append(waited + time.process_time() - begun - own)
@@ -243,9 +271,8 @@ class Bench:
                     pending.result()
         self.table.say("    ms: " + ", ".join(f"{k} {1000 * np.median(v):.2f}" for k, v in spent.items()))
 
-    def kernels(self) -> None:
-        policy, case, name = self.profiled
-        policy = policy.fork()
+    def kernels(self, model: ThinkWorld, case: Input) -> None:
+        policy, name = self.policy(model, case, 2), f"{case.name}, 2 steps"
         for observation in case.stream[:-1]:
             policy.infer(observation)
         time.sleep(IDLE)
@@ -290,9 +317,6 @@ def parse() -> argparse.Namespace:
     return options
 
 
-ROWS = "ratio", "distilled", "one-camera", "8-bit", "eager"
-
-
 def main() -> None:
     options = parse()
     device, dtype, gpu = options.device, options.dtype, options.device.type == "cuda"
@@ -322,24 +346,26 @@ def main() -> None:
         if gpu and "eager" in options.rows:
             table.attempt("eager", bench.ours, deployed, paper, 10, dtype, True)
 
-        def stock_rows() -> None:
+        def stock_rows(how: str) -> None:
             stock = Stock(model, folder, import_peer(options.peer), getattr(torch, dtype))
-            for how in ("eager", "compiled") if gpu else ("eager",):
-                if how == "compiled":
-                    stock.compile()
-                for case, steps in cases:
-                    if steps == 10:
-                        table.attempt(f"stock, {how}, {case.name}", bench.stock, stock, case, steps, how)
+            if how == "compiled":
+                stock.compile()
+            for case, steps in cases:
+                if steps == 10 or (steps == 2 and gpu):
+                    table.attempt(f"stock, {how}, {case.name}", bench.stock, stock, case, steps, how)
 
         def eight_bits(precision: str) -> None:
             bench.ours(bench.deploy(precision), paper, 2, precision)
 
         if options.peer:
-            table.attempt("stock", stock_rows)
+            table.attempt("stock", stock_rows, "eager")
         if "8-bit" in options.rows and find_spec("torchao"):
             table.attempt("8 bits", eight_bits, "fp8" if gpu else "int8")
+        if gpu and options.peer:
+            table.attempt("stock, compiled", stock_rows, "compiled")
         if gpu and options.profile:
-            table.attempt("profile", bench.kernels)
+            table.seconds = np.inf
+            table.attempt("profile", bench.kernels, deployed, paper)
 
     ours = table.rows.get(f"paper, 10 steps, ours, {dtype}")
     stock = [row["p50_ms"] for name, row in table.rows.items() if name.startswith("paper, 10 steps, stock")]

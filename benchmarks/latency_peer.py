@@ -1,6 +1,7 @@
 """The stock path of `latency.py`: transformers' processor and model, without logits, then LeRobot's expert."""
 
 import copy
+import inspect
 from pathlib import Path
 from types import ModuleType
 
@@ -43,6 +44,8 @@ class Stock:
             for weight in self.vlm.parameters():  # Not the buffers: from_pretrained keeps RoPE's in FP32.
                 weight.data = weight.data.to(dtype)
         self.expert = peer_model(peer, expert)
+        renamed = "cache" in inspect.signature(self.vlm.forward).parameters
+        self._cache_argument = "cache" if renamed else "past_key_values"
         self._forget_graph()
 
     def compile(self) -> None:
@@ -72,7 +75,7 @@ class Stock:
         """Gives normalised actions `[30, channels]` after `steps` Euler steps."""
         device, channels = self.model.device, len(observation.state)
         inputs, cache = self._inputs(observation, text), Collector()
-        self.vlm(**inputs, past_key_values=cache, use_cache=True)
+        self.vlm(**inputs, **{self._cache_argument: cache}, use_cache=True)
         actions = self.expert.generate_actions_from_inputs(
             input_ids=None,
             encoder_kv_states=[

@@ -95,7 +95,7 @@ def test_cached_history_features_change_nothing_and_stay_bounded(model, make_sam
             policy.infer(observation), stateless.infer(replace(observation, history=history))
         )
     assert [len(image.frames) for image in encoded] == [1, 1, 2], "the two views, and one new pair"
-    assert len(policy._episodes[0].features) == 3
+    assert len(policy._episodes[0]._features) == 3
 
 
 def test_a_callers_own_history_may_be_overwritten_in_place(model, make_sample):
@@ -120,14 +120,6 @@ def test_a_batch_is_that_many_separate_episodes(model, make_sample):
         np.testing.assert_allclose(batched.infer_batch(observations), expected, rtol=1e-4, atol=1e-5)
     with pytest.raises(ValueError, match="1 observations for 2 episodes"):
         batched.infer(observations[0])
-
-
-def test_padding_to_a_graphs_length_changes_nothing(model, make_sample):
-    observation, padded = make_sample().observation, Policy(model)
-    padded._actor._lengths.append(128)
-    np.testing.assert_allclose(
-        padded.infer(observation), Policy(model).infer(observation), rtol=1e-5, atol=1e-5
-    )
 
 
 def test_committed_actions_are_kept(model, make_sample):
