@@ -86,7 +86,7 @@ def make_input(model: ThinkWorld, name: str, robot: str, frames: int, calls: int
     mask = (torch.arange(32, device=model.device) < channels).expand(1, 30, 32)
     experts = {steps: with_steps(model.expert, steps) for steps in STEPS}
     # A GPU also plays the start of the episode, whose short histories are padded.
-    for call in {0, 3, count - 2, count - 1} if model.device.type == "cuda" else {count - 2}:
+    for call in {0, min(3, frames), count - 2, count - 1} if model.device.type == "cuda" else {count - 2}:
         prompt = model.processor.prompt(case.with_history(call), case.embodiment)
         prompts = collate_prompts([prompt], [[image.pixels() for image in prompt.images]])
         cache = model.prefill(to_device(prompts, model.device))
@@ -221,8 +221,8 @@ class Bench:
             found[call] = policy.infer(observation)
             own = now() - start
             if call == len(case.stream) - 2:
-                tokens = len(case.values)
-                values = self._values[min(length for length in self._values if length >= tokens)][:tokens]
+                tokens, room = len(case.values), policy._actor._room
+                values = self._values[room.history + room.current if room else tokens][:tokens]
                 self._kv_error = float((values - case.values).norm() / case.values.norm())
             if timed:
                 seconds.append(own)
