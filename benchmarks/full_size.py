@@ -17,16 +17,25 @@ import tempfile
 from pathlib import Path
 
 import torch
-from paper_model import Generated, arguments, clock, describe, paper_model, smaller_parts, write_backbone
+from paper_model import (
+    COD_TOKENS,
+    Generated,
+    arguments,
+    clock,
+    describe,
+    paper_model,
+    smaller_parts,
+    talk_motion,
+    write_backbone,
+)
+from stepping import Stepper, dino_target
 
+from future_imagination import CachedTarget
 from thinkworld_policy import Batch, ThinkWorld
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.loading import Steps
-from thinkworld_trainer.loop import begin, end, take_step
-from thinkworld_trainer.machine import GROWING_SEGMENTS, Machine
-from thinkworld_trainer.recipe import load_recipe
-from thinkworld_trainer.stages.rl import Rl
-from thinkworld_trainer.stages.supervised import ActionSft, PostTrain, VlmSft
+from thinkworld_trainer import load_recipe
+from thinkworld_trainer.engine.loader import load_steps
+from thinkworld_trainer.engine.machine import GROWING_SEGMENTS
+from thinkworld_trainer.stages import ActionSft, PostTrain, Rl, VlmSft
 
 STAGES = {
     "vlm_sft": VlmSft,
@@ -35,8 +44,6 @@ STAGES = {
     "post_train": PostTrain,
     "finetune": PostTrain,
 }
-COD_TOKENS = 32
-"""A random model would stop at its first token, so RL's is made to say this many."""
 SMALL_CARD = 22.5 * 2**30
 """What a 24 GB card leaves to torch. `finetune` is held to it."""
 SETTINGS = {
@@ -51,7 +58,7 @@ def size(*modules: torch.nn.Module) -> int:
     return sum(weight.numel() for module in modules for weight in module.parameters())
 
 
-def sft_flops(model: ThinkWorld, features: Features, batch: Batch) -> float:
+def sft_flops(model: ThinkWorld, target: CachedTarget, batch: Batch) -> float:
     """2 per weight and token forward, and 4 more backward where a part is trained; attention likewise."""
     language, tower, head = model.backbone.language, model.backbone.vlm.model.visual, model.future_head
     prompts, turns = batch.prompts.mask.sum(1).double(), batch.turns.mask.sum((1, 2)).double()
@@ -67,13 +74,7 @@ def sft_flops(model: ThinkWorld, features: Features, batch: Batch) -> float:
             * patches
             * (2 * size(tower.blocks) + size(tower.merger, tower.deepstack_merger_list) / 2 + attention)
         )
-    return float(flops) + len(batch.futures) * 196 * (2 * size(features.encoder) + 5 * size(head.layers))
-
-
-def talk_motion(model: ThinkWorld) -> None:
-    bias = torch.full((len(model.processor.vocabulary),), -30.0, device=model.device)
-    bias[model.processor.vocabulary.motions.start :] = 0
-    model.backbone.vlm.lm_head.bias = torch.nn.Parameter(bias)
+    return float(flops) + len(batch.futures) * 196 * (2 * size(target.encoder.model) + 5 * size(head.layers))
 
 
 def main() -> None:
@@ -90,7 +91,9 @@ def main() -> None:
         "--peak-tflops", type=float, default=989.4, help="by default an H100 SXM's dense BF16"
     )
     options = parser.parse_args()
-    device, results = options.device, {}
+    if options.toy:
+        options.steps, options.batch = 1, 2
+    device, bf16, results = options.device, options.dtype == "bfloat16", {}
     gpu = device.type == "cuda"
     print(f"{describe(device)}, layers divided by {options.depth}, {options.set}", flush=True)
     parts = smaller_parts(options.shrink)
@@ -105,48 +108,54 @@ def main() -> None:
         )
     print({name: f"{size(part):,}" for name, part in model.named_children()}, flush=True)
 
-    features = None
+    target = dino_target(model, bf16)
     for name in options.stages:
         kind, tuning = STAGES[name], name == "finetune"
         settings = [f"{kind.name}.batch={options.batch}", *SETTINGS.get(name, ())]
-        settings += [f"rl.replay_batch={max(1, options.batch // 2)}"] * (kind is Rl)
+        settings += [f"machine.precision={'bf16' if bf16 else 'fp32'}"]
+        if kind is Rl:
+            settings += [f"rl.replay_batch={max(1, options.batch // 2)}"]
         settings += [] if tuning else options.set
         recipe = load_recipe("finetune" if tuning else "paper", overrides=settings)
-        machine = Machine(recipe.machine, device)
-        features = features or Features(model.manifest.target, machine)
         robots = Generated().mixture({"actions"})
         data = {"finetune": Generated(("yam", "egoverse"), history=16), "post_train": robots}.get(
             name, Generated()
         )
-        stage = kind(getattr(recipe, kind.name), data, recipe.augmentation, machine, seed=0)
         if kind is Rl:
             talk_motion(model)
         if gpu:
             torch.cuda.empty_cache()
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, SMALL_CARD / total) if tuning else 1.0)
-        engine = begin(stage, model, recipe.optimizer)
-        steps = Steps(stage.streams("train"), model.processor, 32, machine)
-        loaded = list(steps.load(range(2 * gpu + options.steps), machine.workers))
+        stepper = Stepper(kind, recipe, data, model, target, bf16, rate=0.1)
+        stage, warm_up = stepper.stage, 2 if gpu else 0
+        loaded = list(
+            load_steps(stage.batches, "train", range(warm_up + options.steps), stage.machine.workers, gpu)
+        )
         if gpu:
             torch.cuda.reset_peak_memory_stats()
-        losses, times = [], [clock(device)]
-        for step in loaded:
-            losses.append(take_step(stage, model, features, step, engine, rate=0.1)["loss"])
-            times.append(clock(device))
-        seconds = times[-1] - times[-1 - options.steps]
-        row = {"trained": sum(p.numel() for p in engine.parameters), "loss": losses[-1]}
+        for step in loaded[:warm_up]:
+            stepper(step)
+        start = clock(device)
+        metrics = [stepper(step) for step in loaded[warm_up:]]
+        seconds = clock(device) - start
+        row = {
+            "trained": sum(p.numel() for p in stepper.optimizer.parameters),
+            "loss": metrics[-1].read()["loss"],
+        }
         row["samples_per_second"] = options.steps * options.batch / seconds
         if gpu:
             row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        if gpu and kind is VlmSft:
-            flops = sum(sft_flops(model, features, b) for step in loaded[2:] for b in step.batches["main"])
+        if kind is VlmSft:
+            flops = sum(
+                sft_flops(model, target, b) for step in loaded[warm_up:] for b in step.streams["main"]
+            )
             row["utilisation"] = flops / seconds / (options.peak_tflops * 1e12)
         print(f"{name:12}" + "".join(f"{key} {value:<12.4g}" for key, value in row.items()), flush=True)
         results[name] = row
-        end(stage, model, engine)
+        stage.end()
         model.backbone.vlm.lm_head.bias = None
-        del engine, stage
+        del stepper, stage
         gc.collect()
     print(json.dumps(results))
 

@@ -162,12 +162,22 @@ def process_seconds(code: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", choices=LIBRARIES)
-    only = parser.parse_args().only
+    parser.add_argument(
+        "--toy", action="store_true", help="makes each small call once, to check that it runs"
+    )
+    options = parser.parse_args()
+    libraries = [options.only] if options.only else list(LIBRARIES)
     growth = {}
     with TemporaryDirectory() as name:
         folder = Path(name)
+        if options.toy:
+            for library in libraries:
+                for job, call in LIBRARIES[library](1, folder).items():
+                    call()
+                    print(f"{library}: {job}")
+            return
         print(f"{'import torch':44}{1000 * process_seconds('import torch'):10.0f} ms")
-        for library in [only] if only else LIBRARIES:
+        for library in libraries:
             print(f"\n{library:44}{'small, ms':>10}{'large, ms':>11}{'growth':>8}")
             small, large = (LIBRARIES[library](scale, folder) for scale in (1, 10))
             for job in small:

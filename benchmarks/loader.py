@@ -4,17 +4,20 @@
     python benchmarks/loader.py --peer PEER/bin/python
 
 Both sides decode the same frames in the same order, in alternating batches, and are charged their CPU time.
-Neither has a frame decoded beforehand, and every picture is compared by checksum.
+Neither has a frame decoded beforehand, and every image is compared by checksum.
+`--toy` runs our side alone, on a small dataset.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 from loader_data import FPS, drifting_texture, encode, footage, write_dataset
@@ -44,7 +47,7 @@ class Peer:
         return json.loads(self.process.stdout.readline() or sys.exit("LeRobot failed; its error is above."))
 
 
-def compare(root: Path, peer: Peer, config: MixtureConfig, batches: int) -> dict:
+def compare(root: Path, peer: Peer | None, config: MixtureConfig, batches: int) -> dict:
     """Our and the peer's CPU seconds per sample. The first batch opens the files, and is not counted."""
     mixture = Mixture([open_source(root)], config, seed=0, needs={"future"})
     ours = theirs = frames = 0.0
@@ -61,9 +64,9 @@ def compare(root: Path, peer: Peer, config: MixtureConfig, batches: int) -> dict
             checksums.append(
                 [zlib.crc32(p) for p in (*sample.observation.history, main, sample.future, *wrists)]
             )
-        reply = peer.load(requests)
+        reply = peer.load(requests) if peer else {"checksums": checksums, "seconds": math.nan}
         if reply["checksums"] != checksums:
-            sys.exit(f"The pictures of batch {batch} differ from LeRobot's.")
+            sys.exit(f"The images of batch {batch} differ from LeRobot's.")
         if batch:
             ours, theirs, frames = (
                 ours + seconds,
@@ -81,7 +84,10 @@ def main() -> None:
     parser.add_argument("--footage", type=Path, help="a video to encode, in place of a generated scene")
     parser.add_argument("--batches", type=int, default=8)
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the datasets between runs")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that the benchmark runs")
     arguments = parser.parse_args()
+    size, batches = ((30, 64, 64), 1) if arguments.toy else ((CLIP_FRAMES, 640, 480), arguments.batches)
+    episodes = 2 if arguments.toy else EPISODES
     results = {}
     print(f"{'':30}{'order':12}{'frames':>8}{'ours /s':>10}{'LeRobot /s':>12}{'ratio':>8}")
     with tempfile.TemporaryDirectory() as scratch:
@@ -89,17 +95,17 @@ def main() -> None:
         for case, title in CASES.items():
             root = (arguments.keep or Path(scratch)) / case
             if not root.exists():
-                size = (CLIP_FRAMES, 640, 480)
                 pictures = footage(arguments.footage, *size) if arguments.footage else drifting_texture(*size)
-                write_dataset(root, encode(pictures, case), CAMERAS, EPISODES, LENGTH, EPISODES)
-            peer = Peer(arguments.peer, root, arguments.backend)
-            with peer.process:
+                write_dataset(root, encode(pictures, case), CAMERAS, episodes, LENGTH, episodes)
+            peer = None if arguments.toy else Peer(arguments.peer, root, arguments.backend)
+            with peer.process if peer else nullcontext():
                 for order, config in ORDERS.items():
-                    row = results[f"{case} {order}"] = compare(root, peer, config, arguments.batches)
+                    row = results[f"{case} {order}"] = compare(root, peer, config, batches)
                     rates = f"{row['ours']:10.1f}{row['lerobot']:12.1f}{row['ratio']:8.2f}"
                     print(f"{title:30}{order:12}{row['frames']:8.1f}{rates}", flush=True)
-    ratio = min(results[f"{case} default"]["ratio"] for case in CASES)
-    print(json.dumps({"ratio": round(ratio, 2), **peer.versions, **results}))
+    if peer:
+        ratio = min(results[f"{case} default"]["ratio"] for case in CASES)
+        print(json.dumps({"ratio": round(ratio, 2), **peer.versions, **results}))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from tokenizers import Tokenizer
+from toy_backbone import TOY, toy_backbone
 from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
 
 from motion_tokenizer import MotionTokenizer
@@ -18,7 +19,7 @@ from thinkworld_episodes import Embodiment, MixtureConfig, Observation, Sample, 
 from thinkworld_policy import ModelConfig, ThinkWorld, build_model
 from thinkworld_policy.processing.batch import Example
 
-# name: hours, Hz, views, picture size, action channels
+# name: hours, Hz, views, image size, action channels
 TABLE_4 = {
     "yam": (704, 30, 3, (480, 640), 14),
     "droid": (329, 15, 2, (180, 320), 8),
@@ -30,6 +31,8 @@ TABLE_4 = {
     "egoverse": (1155, 30, 1, (480, 640), 0),
     "egodex": (725, 30, 1, (1080, 1920), 0),
 }
+COD_TOKENS = 32
+"""The length of each CoD that RL samples."""
 INSTRUCTION = "pick up the red cup and hang it on the left hook of the rack"
 
 
@@ -85,10 +88,13 @@ class Generated:
         return [
             SimpleNamespace(
                 embodiment=embodiment(name),
-                targets={"future", "wrists", *["actions"] * bool(TABLE_4[name][4])},
+                targets={"future", "wrists", "actions"} if TABLE_4[name][4] else {"future", "wrists"},
             )
             for name in self.names
         ]
+
+    def only(self, names: None) -> "Generated":
+        return self
 
     def offers(self, target: str) -> bool:
         return any(target in source.targets for source in self.sources)
@@ -103,6 +109,12 @@ class Generated:
         return sample(name, int(rng.integers(17)) if self.history is None else self.history, rng)
 
 
+class _Toy(argparse.Action):
+    def __call__(self, parser, options, *_):
+        options.toy, options.backbone, options.shrink = True, TOY, 8
+        options.device, options.dtype = torch.device("cpu"), "float32"
+
+
 def arguments(description: str, shrink: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -114,12 +126,22 @@ def arguments(description: str, shrink: int) -> argparse.ArgumentParser:
     parser.add_argument("--device", type=torch.device, default="cuda" if gpu else "cpu")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16" if gpu else "float32")
     parser.add_argument("--shrink", type=int, default=1 if gpu else shrink, help="divides widths and depths")
+    parser.add_argument(
+        "--toy",
+        action=_Toy,
+        nargs=0,
+        default=False,
+        help="tiny and offline, to check that the benchmark runs",
+    )
     return parser
 
 
 def write_backbone(name: str, folder: Path, shrink: int = 1, depth_shrink: int | None = None) -> Path:
     """Divides widths and depths, and the vocabulary by their product, which keeps each part's share of the work."""
-    config, processor = AutoConfig.from_pretrained(name), AutoProcessor.from_pretrained(name)
+    if name == TOY:
+        config, processor = toy_backbone()
+    else:
+        config, processor = AutoConfig.from_pretrained(name), AutoProcessor.from_pretrained(name)
     text, vision, depth_shrink = config.text_config, config.vision_config, depth_shrink or shrink
     for part, sizes in (
         (text, ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")),
@@ -205,6 +227,13 @@ def smaller_parts(shrink: int) -> dict[str, dict[str, object]]:
     }
 
 
+def talk_motion(model: ThinkWorld) -> None:
+    """A random model would stop at its first token. This one goes on to the limit."""
+    bias = torch.full((len(model.processor.vocabulary),), -30.0, device=model.device)
+    bias[model.processor.vocabulary.motions.start :] = 0
+    model.backbone.vlm.lm_head.bias = torch.nn.Parameter(bias)
+
+
 def stock_inputs(model: ThinkWorld, examples: list[Example]) -> dict[str, torch.Tensor]:
     """The same examples as transformers' model takes them, padded on the right."""
     config, pad = model.backbone.vlm.config, torch.nn.utils.rnn.pad_sequence
@@ -219,10 +248,10 @@ def stock_inputs(model: ThinkWorld, examples: list[Example]) -> dict[str, torch.
         (1, "pixel_values", "image_grid_thw"),
         (2, "pixel_values_videos", "video_grid_thw"),
     ):
-        if pictures := [pixels for example in examples for pixels in example.pixels if len(pixels) == frames]:
-            inputs[pixels_name] = torch.cat([_patches(pixels) for pixels in pictures])
+        if images := [pixels for example in examples for pixels in example.pixels if len(pixels) == frames]:
+            inputs[pixels_name] = torch.cat([_patches(pixels) for pixels in images])
             inputs[grid_name] = torch.tensor(
-                [[1, pixels.shape[2] // 16, pixels.shape[3] // 16] for pixels in pictures]
+                [[1, pixels.shape[2] // 16, pixels.shape[3] // 16] for pixels in images]
             )
     return {name: value.to(model.device) for name, value in inputs.items()}
 

@@ -67,15 +67,16 @@ def main() -> None:
     }
     print(f"{'ms for a sample':16}" + "".join(f"{side:>12}" for side in sides))
     rows = {}
-    for name in ("yam", "droid", "bridge", "egoverse"):
+    names, repeats = (["bridge"], 1) if options.toy else (["yam", "droid", "bridge", "egoverse"], REPEATS)
+    for name in names:
         one = sample(name, 16, np.random.default_rng(0))
         sides["plain"](one, 0)
         rows[name] = dict.fromkeys(sides, 0.0)
-        for seed in range(REPEATS):
+        for seed in range(repeats):
             for side, call in sides.items():
                 start = clock(cpu)
                 call(one, seed)
-                rows[name][side] += 1000 * (clock(cpu) - start) / REPEATS
+                rows[name][side] += 1000 * (clock(cpu) - start) / repeats
         print(
             f"{name:16}" + "".join(f"{ms:12.1f}" for ms in rows[name].values()),
             TABLE_4[name][2:4],

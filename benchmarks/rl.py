@@ -3,9 +3,10 @@
     pip install --no-deps --target PEER trl datasets   # and whichever of their dependencies are missing
     python benchmarks/rl.py --peer PEER
 
-TRL takes no video, so the prompt is five 480 x 640 pictures. Each side prepares its pictures, samples 32 tokens
+TRL takes no video, so the prompt is five 480 x 640 images. Each side prepares its images, samples 32 tokens
 for each candidate, runs the reference, and updates the language model. Our step also imagines each candidate's
-future and encodes two frames with DINO; TRL is given its rewards for nothing. Neither replays.
+future and encodes two frames with DINO; TRL is given its rewards for nothing. Neither replays, recomputes
+activations or compiles, and both freeze the vision tower. Without `--peer` only our side runs, and `ratio` is null.
 """
 
 import gc
@@ -18,8 +19,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from full_size import COD_TOKENS, talk_motion
 from paper_model import (
+    COD_TOKENS,
     Generated,
     arguments,
     clock,
@@ -29,20 +30,18 @@ from paper_model import (
     sample,
     smaller_parts,
     stock_inputs,
+    talk_motion,
     write_backbone,
 )
 from PIL import Image
+from stepping import Stepper, dino_target
 from transformers import AutoProcessor, TrainerCallback
 
-from cod_rl import Candidates, world_grpo_loss
 from thinkworld_policy import Example, ThinkWorld, collate, to_device
+from thinkworld_policy.model.generation import generate
 from thinkworld_policy.processing.batch import Turn
-from thinkworld_trainer.features import Features
-from thinkworld_trainer.loading import StepData
-from thinkworld_trainer.loop import begin, take_step
-from thinkworld_trainer.machine import Machine, MachineConfig
-from thinkworld_trainer.recipe import Recipe
-from thinkworld_trainer.stages.rl import CodPolicy, Rl, RlConfig, Seen
+from thinkworld_trainer import load_recipe
+from thinkworld_trainer.stages import Rl
 
 K, VIEWS = 4, 5
 
@@ -55,31 +54,13 @@ def five_views(seed: int):
     return replace(one, embodiment=body, observation=replace(one.observation, images=images))
 
 
-class Unshared:
-    """Our policy with every candidate as a prompt of its own, encoded again for every pass."""
-
-    def __init__(self, policy: CodPolicy) -> None:
-        self.policy = policy
-
-    def _seen(self, examples: list[Example]) -> Seen:
-        copies = [replace(example, seed=K * example.seed + k) for example in examples for k in range(K)]
-        batch = to_device(collate(copies, 32), self.policy.model.device)
-        return Seen(batch, self.policy.model.encode_images(batch.prompts))
-
-    def sample(self, examples: list[Example], group_size: int) -> Candidates:
-        alone = self.policy.sample(self._encoden(examples), 1)
-        return Candidates(**{name: value[:, 0].unflatten(0, (-1, K)) for name, value in vars(alone).items()})
-
-    def log_probs(self, examples: list[Example], candidates: Candidates) -> torch.Tensor:
-        alone = Candidates(**{name: value.flatten(0, 1)[:, None] for name, value in vars(candidates).items()})
-        return self.policy.log_probs(self._encoden(examples), alone)[:, 0].unflatten(0, (-1, K))
-
-
 @torch.no_grad()
 def disagreement(model: ThinkWorld, example: Example) -> float:
     """Between our sampler's log-probabilities and those of the stock model, which is what TRL runs."""
     batch = to_device(collate([example], 32), model.device)
-    candidates = CodPolicy(model, COD_TOKENS).sample(Seen(batch, model.encode_images(batch.prompts)), K)
+    candidates = generate(
+        model, model.prefill(batch.prompts), torch.rand(1, K, COD_TOKENS, device=model.device)
+    )
     said = candidates.tokens[0, -1]
     turn = Turn([model.processor.vocabulary.think, *said[:-1].tolist()])
     with model.autocast():
@@ -153,68 +134,56 @@ def trl_seconds(
 
 def main() -> None:
     parser = arguments(__doc__, shrink=4)
-    parser.add_argument("--peer", required=True, help="a folder that holds the trl and datasets packages")
+    parser.add_argument("--peer", help="a folder that holds the trl and datasets packages")
     parser.add_argument("--prompts", type=int, help="in a step; 2 on a GPU, 1 on a CPU")
     options = parser.parse_args()
-    sys.path.append(options.peer)
-    device, bf16, recipe = options.device, options.dtype == "bfloat16", Recipe()
+    device, bf16 = options.device, options.dtype == "bfloat16"
     prompts, steps = (options.prompts or 2, 4) if device.type == "cuda" else (options.prompts or 1, 2)
     print(f"{describe(device)}, {options.dtype}, widths and depths divided by {options.shrink}", flush=True)
     scratch = tempfile.TemporaryDirectory()
     folder = write_backbone(options.backbone, Path(scratch.name), options.shrink)
     model = paper_model(folder, device, **smaller_parts(options.shrink))
-    model.backbone.vlm.save_pretrained(folder)
+    if options.peer:
+        model.backbone.vlm.save_pretrained(folder)
     talk_motion(model)
 
-    machine = Machine(
-        MachineConfig(precision="bf16" if bf16 else "fp32", activation_checkpointing=False), device
-    )
-    stage = Rl(
-        RlConfig(batch=prompts, max_cod_tokens=COD_TOKENS), Generated(), recipe.augmentation, machine, seed=0
-    )
-    engine, features = begin(stage, model, recipe.optimizer), Features(model.manifest.target, machine)
+    settings = [f"rl.batch={prompts}", f"rl.max_cod_tokens={COD_TOKENS}", "machine.compile=false"]
+    settings += [f"machine.precision={'bf16' if bf16 else 'fp32'}", "machine.activation_checkpointing=false"]
+    recipe = load_recipe("paper", overrides=settings)
+    ours = Stepper(Rl, recipe, Generated(), model, dino_target(model, bf16), bf16, rate=1)
     example = model.processor.example(five_views(0), 0, {"future", "current"})
     gap = disagreement(model, example)
     print(
-        f"{len(example.prompt.ids)} prompt tokens; log-probabilities differ from stock by at most {gap:.1e}",
+        f"{len(example.prompt.ids)} prompt tokens; log-probabilities differ from stock by {gap:.1e}",
         flush=True,
     )
     if gap > (0.1 if bf16 else 1e-4):
-        sys.exit("the results differ")
+        sys.exit("The results differ.")
 
-    def shared(examples: list[Example]) -> None:
-        take_step(stage, model, features, StepData({"main": [collate(examples, 32)]}), engine, rate=1)
-
-    def unshared(examples: list[Example]) -> None:
-        policy, reference = Unshared(CodPolicy(model, COD_TOKENS)), Unshared(stage._reference)
-        observed = [
-            features([getattr(example, which) for example in examples]) for which in ("future", "current")
-        ]
-        world_grpo_loss(policy, reference, examples, *observed).loss.backward()
-        engine.step(rate=1)
-
-    seconds: dict[str, list[float]] = {"ours": [], "ours, nothing shared": []}
+    seconds: dict[str, list[float]] = {"ours": []}
     for step in range(steps):
         samples = [five_views(step * prompts + i) for i in range(prompts)]
-        for name, take in zip(seconds, (shared, unshared), strict=True):
-            start = clock(device)
-            take([model.processor.example(one, i, {"future", "current"}) for i, one in enumerate(samples)])
-            seconds[name].append(clock(device) - start)
-    spoken = model.processor.vocabulary.tokenizer.decode(
-        example.prompt.ids.tolist(), skip_special_tokens=False
-    )
-    text = spoken.rpartition("<|vision_end|>")[2].partition("<|im_end|>")[0]
-    model = engine = features = stage = None
-    gc.collect()
-    seconds["TRL"] = trl_seconds(folder, text, prompts, steps, device, bf16)
+        start = clock(device)
+        examples = [model.processor.example(one, i, {"future", "current"}) for i, one in enumerate(samples)]
+        ours(ours.batches(examples)).read()
+        seconds["ours"].append(clock(device) - start)
+    if options.peer:
+        whole = model.processor.vocabulary.tokenizer.decode(
+            example.prompt.ids.tolist(), skip_special_tokens=False
+        )
+        text = whole.rpartition("<|vision_end|>")[2].partition("<|im_end|>")[0]
+        del model, ours
+        gc.collect()
+        sys.path.append(options.peer)
+        seconds["TRL"] = trl_seconds(folder, text, prompts, steps, device, bf16)
 
-    medians = {
-        name: statistics.median(times[1:]) for name, times in seconds.items()
-    }  # The first step warms up.
+    # The first step warms up.
+    medians = {name: statistics.median(times[1:]) for name, times in seconds.items()}
     for name, median in medians.items():
-        print(f"{name:24}{median:10.3f} s for a step of {prompts} prompts")
-    ratios = {"ratio": medians["TRL"], "sharing_ratio": medians["ours, nothing shared"]}
-    print(json.dumps({name: time / medians["ours"] for name, time in ratios.items()} | {"seconds": medians}))
+        print(f"{name:8}{median:10.3f} s for a step of {prompts} prompts")
+    print(
+        json.dumps({"ratio": medians["TRL"] / medians["ours"] if options.peer else None, "seconds": medians})
+    )
 
 
 if __name__ == "__main__":

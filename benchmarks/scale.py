@@ -27,7 +27,7 @@ def megabytes(field: str) -> int:
     return int(next(line for line in lines if line.startswith(field)).split()[1]) // 1024
 
 
-def measure(step: str, root: str) -> dict:
+def measure(step: str, root: str, samples: int) -> dict:
     clock, cpu = time.perf_counter(), time.process_time()
     from thinkworld_episodes import Mixture, MixtureConfig, open_source, training_statistics
 
@@ -36,34 +36,39 @@ def measure(step: str, root: str) -> dict:
     if step == "statistics":
         training_statistics([source], MixtureConfig())
     course = []
-    for position in range(SAMPLES * (step == "sample")):
+    for position in range(samples if step == "sample" else 0):
         mixture[position]
-        if (position + 1) % (SAMPLES // 10) == 0:
+        if (position + 1) % (samples // 10) == 0:
             course.append((megabytes("VmRSS"), len(list(Path("/proc/self/fd").iterdir()))))
     seconds = {"seconds": time.perf_counter() - clock, "cpu": time.process_time() - cpu}
     return {**seconds, "peak_mb": megabytes("VmHWM"), "course": course}
 
 
-def main() -> None:
+def main(toy: bool, samples: int) -> None:
     from loader_data import drifting_texture, encode, write_dataset
 
+    sizes = ((20, 60),) if toy else SIZES
     clip, results = encode(drifting_texture(30, 64, 48), "h264"), {}
     print(f"{'episodes':>9}{'frames':>11}  {'step':12}{'seconds':>8}{'CPU s':>8}{'peak MB':>9}")
-    for episodes, length in SIZES:
+    for episodes, length in sizes:
         with tempfile.TemporaryDirectory() as scratch:
             write_dataset(
-                root := Path(scratch, "set"), clip, ["top"], episodes, length, FRAMES_PER_VIDEO // length
+                root := Path(scratch, "set"),
+                clip,
+                ["top"],
+                episodes,
+                length,
+                min(episodes, FRAMES_PER_VIDEO // length),
             )
-            for step in ("index", "open", "statistics", "sample")[
-                : 4 if (episodes, length) == SIZES[-1] else 2
-            ]:
-                command = [sys.executable, __file__, "--step", step, str(root)]
+            largest = (episodes, length) == sizes[-1]
+            for step in ("index", "open", "statistics", "sample") if largest else ("index", "open"):
+                command = [sys.executable, __file__, "--samples", str(samples), "--step", step, str(root)]
                 output = subprocess.check_output(command, env=os.environ | {"THINKWORLD_CACHE": scratch})
                 row = results[step] = json.loads(output)
                 costs = f"{row['seconds']:8.1f}{row['cpu']:8.1f}{row['peak_mb']:9}"
                 print(f"{episodes:9,}{episodes * length:11,}  {step:12}{costs}", flush=True)
     memory, files = zip(*results["sample"]["course"], strict=True)
-    print(f"after every {SAMPLES // 10:,} samples: MB {list(memory)}, open files {list(files)}")
+    print(f"after every {samples // 10:,} samples: MB {list(memory)}, open files {list(files)}")
     opened = results["open"]
     figures = {
         "open_seconds": round(opened["seconds"], 2),
@@ -77,7 +82,10 @@ def main() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--step", nargs=2, help=argparse.SUPPRESS)
-    if step := parser.parse_args().step:
-        print(json.dumps(measure(*step)))
+    parser.add_argument("--samples", type=int, default=SAMPLES)
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to check that the benchmark runs")
+    options = parser.parse_args()
+    if options.step:
+        print(json.dumps(measure(*options.step, options.samples)))
     else:
-        main()
+        main(options.toy, 20 if options.toy else options.samples)

@@ -1,12 +1,17 @@
-"""A VLM SFT step beside stock transformers on padded batches of 8.
+"""A VLM SFT step beside stock transformers at its best settings.
 
-    python benchmarks/sft.py
+    python benchmarks/sft.py [--compile]
 
-Both sides train the same weights on the same batches of the paper's mix, with a frozen vision tower, the same
+Both sides train the same weights on the same samples of the paper's mix, with a frozen vision tower, the same
 precision and the same optimiser. Stock transformers has no future head, so the loss is the CoD's alone.
+
+The peer has every saving that it can take. Its samples are sorted by length and padded on the right, so it needs no
+attention mask. Its inputs and positions are made and moved beforehand, its logits are computed only for supervised
+tokens, and its layers are compiled if ours are. It runs at each of `--peer-micro-batches`, and the fastest counts.
 """
 
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -22,77 +27,113 @@ from paper_model import (
     stock_inputs,
     write_backbone,
 )
+from stepping import Stepper
+from torch.nn import functional as F
 
-from thinkworld_policy import collate
-from thinkworld_trainer.loading import StepData
-from thinkworld_trainer.loop import begin, take_step
-from thinkworld_trainer.machine import Machine, MachineConfig
-from thinkworld_trainer.recipe import Recipe
-from thinkworld_trainer.stages.supervised import VlmSft
+from future_imagination import CachedTarget
+from thinkworld_policy import Example, ThinkWorld
+from thinkworld_trainer import load_recipe
+from thinkworld_trainer.stages import VlmSft
 
-BATCH = 8
+
+def peer_batch(model: ThinkWorld, examples: list[Example]) -> tuple[dict, torch.Tensor, torch.Tensor]:
+    """The stock model's inputs, the flat indices of the tokens that predict a label, and the labels."""
+    inputs = stock_inputs(model, examples)
+    inputs["position_ids"], _ = model.backbone.vlm.model.get_rope_index(
+        **{name: value for name, value in inputs.items() if not name.startswith("pixel")}
+    )
+    del inputs["attention_mask"]
+    length = inputs["input_ids"].shape[1]
+    predictors = [
+        row * length + len(example.prompt.ids) + index
+        for row, example in enumerate(examples)
+        for index in range(example.turn.supervised)
+    ]
+    index = torch.tensor(predictors, device=model.device)
+    return inputs, index, inputs["input_ids"].flatten()[index + 1]
+
+
+def peer_step(ours: Stepper, batches: list[tuple]) -> torch.Tensor:
+    model, total = ours.stage.model, 0
+    vlm, tokens = model.backbone.vlm, sum(len(labels) for *_, labels in batches)
+    for inputs, predictors, labels in batches:
+        with model.autocast():
+            hidden = vlm.model(**inputs, use_cache=False).last_hidden_state
+            loss = (
+                F.cross_entropy(vlm.lm_head(hidden.flatten(0, 1)[predictors]), labels, reduction="sum")
+                / tokens
+            )
+        loss.backward()
+        total += loss.detach()
+    ours.optimizer.step()
+    return total
+
+
+def compile_peer(model: ThinkWorld) -> None:
+    """Layer by layer, as ours. We call the layers' parts and never the layers, so this does not reach our side."""
+    for layer in model.backbone.language.layers:
+        layer.compile(dynamic=True)
+    for block in model.backbone.vlm.model.visual.blocks:
+        # It loops over the images, and would be compiled again for every number of them.
+        block.attn.forward = torch.compiler.disable(block.attn.forward)
+        block.compile(dynamic=True)
 
 
 def main() -> None:
     parser = arguments(__doc__, shrink=4)
-    parser.add_argument("--steps", type=int, help="timed; 10 on a GPU, 4 on a CPU")
-    parser.add_argument("--compile", action="store_true", help="our side, as machine.compile does")
-    if torch.cuda.is_available():
-        parser.set_defaults(shrink=2)  # At full size the stock side's batch does not fit in 80 GB.
+    gpu = torch.cuda.is_available()
+    parser.add_argument("--steps", type=int, default=2 if gpu else 4, help="timed")
+    parser.add_argument("--batch", type=int, default=64 if gpu else 8)
+    parser.add_argument("--compile", action="store_true", help="both sides, after a step to warm up")
+    parser.add_argument("--peer-micro-batches", type=int, nargs="+", default=[8, 11, 16] if gpu else [1, 2])
     options = parser.parse_args()
-    device, bf16, recipe = options.device, options.dtype == "bfloat16", Recipe()
-    warm_up, steps = (3, options.steps or 10) if device.type == "cuda" else (0, options.steps or 4)
+    device, bf16 = options.device, options.dtype == "bfloat16"
+    batch, steps = (2, 1) if options.toy else (options.batch, options.steps)
     print(f"{describe(device)}, {options.dtype}, widths and depths divided by {options.shrink}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        model = paper_model(
-            write_backbone(options.backbone, Path(folder), options.shrink), device, **smaller_parts(8)
-        )
-    config = MachineConfig(
-        precision="bf16" if bf16 else "fp32", activation_checkpointing=False, compile=options.compile
-    )
-    stage = VlmSft(recipe.vlm_sft, Generated(), recipe.augmentation, Machine(config, device), seed=0)
-    engine = begin(stage, model, recipe.optimizer)
+        backbone = write_backbone(options.backbone, Path(folder), options.shrink)
+        model = paper_model(backbone, device, **smaller_parts(8))
+    settings = [f"vlm_sft.batch={batch}", f"machine.compile={str(options.compile).lower()}"]
+    settings += [f"machine.precision={'bf16' if bf16 else 'fp32'}", "machine.activation_checkpointing=false"]
+    recipe = load_recipe("paper", overrides=settings)
+    ours = Stepper(VlmSft, recipe, Generated(), model, CachedTarget(model.manifest.target), bf16)
+    if options.compile:
+        compile_peer(model)
 
-    size = BATCH if device.type == "cuda" else 1  # machine.micro_batch: one sample already fills a core.
-
-    # A rate of 0 does all of the optimiser's work and leaves both sides the same weights.
-    def ours(examples: list) -> tuple[float, float]:
-        data = StepData({"main": [collate(examples[i : i + size], 32) for i in range(0, BATCH, size)]})
-        start = clock(device)
-        return take_step(stage, model, None, data, engine, rate=0)["loss"], clock(device) - start
-
-    def stock(examples: list) -> tuple[float, float]:
-        inputs = stock_inputs(model, examples)
-        labels = torch.full_like(inputs["input_ids"], -100)
-        for row, example in enumerate(examples):
-            said = slice(len(example.prompt.ids) + 1, len(example.prompt.ids) + len(example.turn.ids))
-            labels[row, said] = inputs["input_ids"][row, said]
-        start = clock(device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
-            loss = model.backbone.vlm(**inputs, labels=labels, use_cache=False).loss
-        loss.backward()
-        engine.step(rate=0)
-        return loss.item(), clock(device) - start
-
-    seconds = {"stock": 0.0, "ours": 0.0}
-    print(f"{'tokens':>8}{'padded':>8}{'stock loss':>12}{'our loss':>12}{'stock s':>10}{'our s':>10}")
+    warm_up = int(options.compile or device.type == "cuda")
+    seconds = dict.fromkeys(["ours", *options.peer_micro_batches], 0.0)
     for step in range(warm_up + steps):
         examples = [
-            model.processor.example(Generated()[step * BATCH + i], 0, {"wrists"}) for i in range(BATCH)
+            model.processor.example(Generated()[step * batch + i], 0, {"wrists"}) for i in range(batch)
         ]
-        lengths = [len(example.prompt.ids) + len(example.turn.ids) for example in examples]
-        (theirs, their_time), (mine, my_time) = stock(examples), ours(examples)
-        print(
-            f"{sum(lengths):8}{BATCH * max(lengths):8}{theirs:12.5f}{mine:12.5f}{their_time:10.3f}{my_time:10.3f}",
-            flush=True,
-        )
-        if abs(mine / theirs - 1) > (2e-3 if bf16 else 1e-5):
-            sys.exit("the losses differ")
+        examples.sort(key=lambda example: -len(example.prompt.ids) - len(example.turn.ids))
+        batches = ours.batches(examples)
+        start = clock(device)
+        expected = ours(batches).read()["loss"]
+        taken = {"ours": clock(device) - start}
+        for size in options.peer_micro_batches:
+            taken[size] = math.inf
+            if seconds[size] == math.inf:
+                continue
+            try:
+                batches = [peer_batch(model, examples[i : i + size]) for i in range(0, batch, size)]
+                start = clock(device)
+                loss = peer_step(ours, batches).item()
+                taken[size] = clock(device) - start
+            except torch.OutOfMemoryError:
+                seconds[size] = math.inf
+                model.zero_grad()
+                continue
+            if abs(loss / expected - 1) > (2e-3 if bf16 else 1e-5):
+                sys.exit(f"The losses differ: ours is {expected} and the peer's {loss}.")
+        row = "".join(f"{side:>6}: {time:<8.3f}" for side, time in taken.items())
+        print(f"loss {expected:<9.5f} seconds, by the peer's micro-batch: {row}", flush=True)
         if step >= warm_up:
-            seconds["stock"] += their_time
-            seconds["ours"] += my_time
-    rates = {side: BATCH * steps / total for side, total in seconds.items()}
-    print(json.dumps({"ratio": seconds["stock"] / seconds["ours"], "samples_per_second": rates}))
+            seconds = {side: total + taken[side] for side, total in seconds.items()}
+    best = min(options.peer_micro_batches, key=seconds.get)
+    rates = {"stock": batch * steps / seconds[best], "ours": batch * steps / seconds["ours"]}
+    ratio = seconds[best] / seconds["ours"]
+    print(json.dumps({"ratio": ratio, "samples_per_second": rates, "peer_micro_batch": best}))
 
 
 if __name__ == "__main__":

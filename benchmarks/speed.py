@@ -28,7 +28,7 @@ from thinkworld_policy.command import as_command
 SCALES, FRAMES, BATCH = (1, 10), 40, 32
 LIMITS = {"thinkworld --help": 0.3, "thinkworld-serve --help": 0.3, "inspect, first time": 2.0}
 MIXTURE = episodes.MixtureConfig(history_frames=2, frame_cache_mb=500)
-TARGET = '{model_type="dinov2", hidden_size=32, num_hidden_layers=1, num_attention_heads=2}'
+DINO = '{model_type="dinov2", hidden_size=32, num_hidden_layers=6, num_attention_heads=2}'
 rows: dict[str, list[float]] = {}
 
 
@@ -87,7 +87,7 @@ def time_episodes(data, scale):
 def time_policy(data, scale):
     from motion_tokenizer import MotionTokenizer
     from thinkworld_policy import Policy, build_model, collate, load_model, save_model
-    from thinkworld_trainer.recipe import load_recipe
+    from thinkworld_trainer import load_recipe
 
     source, motions = episodes.open_source(data), MotionTokenizer.default()
     facts = (
@@ -97,9 +97,10 @@ def time_policy(data, scale):
         ["reach"],
     )
     sizes = [f"model.backbone.layers={3 * scale}", f"model.expert.blocks={3 * scale}"]
-    tiny, deep = (
-        load_recipe("tiny", [], [f"model.target.random_init={TARGET}", *more]) for more in ([], sizes)
-    )
+    offline = [f"model.target.random_init={DINO}"]
+    if load_recipe("tiny").model.backbone.vision:
+        offline += [f"model.backbone.vision.random_init={DINO}"]
+    tiny, deep = (load_recipe("tiny", overrides=[*offline, *more]) for more in ([], sizes))
     model = build_model(tiny.model, *facts).eval()
     model.manifest = model.manifest.model_copy(update={"acts_for": ("metaworld",)})
     save_model(model, first := data.with_suffix(".first"))
@@ -123,7 +124,7 @@ def time_policy(data, scale):
     view = episodes.Observation(
         dict.fromkeys(seen.images, np.zeros((side, side, 3), np.uint8)), "reach", seen.state
     )
-    timed("Policy.infer, pictures of 64 or 202 pixels", partial(policy.infer, view), 10)
+    timed("Policy.infer, images of 64 or 202 pixels", partial(policy.infer, view), 10)
     policy.reset()
     timed("Policy.infer_batch, 1 or 10 episodes", partial(policy.infer_batch, [seen] * scale), 5)
 
@@ -156,12 +157,14 @@ def main() -> None:
     parts = {"commands": time_commands, "episodes": time_episodes, "policy": time_policy}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=parts, action="append")
-    chosen = parser.parse_args().only or parts
+    parser.add_argument("--toy", action="store_true", help="the small input alone, and no commands")
+    options = parser.parse_args()
+    chosen = options.only or (["episodes", "policy"] if options.toy else parts)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["THINKWORLD_CACHE"] = f"{folder}/cache"
         write(Path(folder, "imports"), 1)
         episodes.inspect_source(Path(folder, "imports"))
-        for scale in SCALES:
+        for scale in SCALES[:1] if options.toy else SCALES:
             data = Path(folder, f"data{scale}")
             timed("LeRobotWriter", partial(write, data, 10 * scale))
             for name in chosen:

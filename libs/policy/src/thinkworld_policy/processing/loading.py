@@ -52,18 +52,19 @@ class BatchMaker:
     world_size: int = 1
 
     def __call__(self, split: Split, step: int) -> StepBatches:
-        made, size = StepBatches(), self.micro_batch
+        made = StepBatches()
         for stream in self.streams[split]:
             if step in stream.steps:
                 first = step * stream.batch + stream.batch * self.rank // self.world_size
                 stop = step * stream.batch + stream.batch * (self.rank + 1) // self.world_size
                 examples = [self.example(stream, index, made) for index in range(first, stop)]
-                # With like lengths together, attention pads little and the tower sees few sizes at a time.
-                examples.sort(key=lambda example: -len(example.prompt.ids))
-                made.streams[stream.name] = [
-                    collate(examples[i : i + size], self.action_width) for i in range(0, len(examples), size)
-                ]
+                made.streams[stream.name] = self.micro_batches(examples)
         return made
+
+    def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        """Collates a step's examples, longest first: with like lengths together, little is padded."""
+        examples, size = sorted(examples, key=lambda example: -len(example.prompt.ids)), self.micro_batch
+        return [collate(examples[i : i + size], self.action_width) for i in range(0, len(examples), size)]
 
     def example(self, stream: Stream, index: int, made: StepBatches) -> Example:
         """Prepares the stream's `index`-th sample. One that is too long is replaced, and counted in `made`."""
