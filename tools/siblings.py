@@ -1,6 +1,6 @@
 """The build hook that tells pip where a package's siblings are.
 
-A package pins each sibling to a version with a local label, such as `0.2.0+tw`. Public indexes refuse such
+A package pins each sibling to a version with a local label, such as `0.3.0+tw`. Public indexes refuse such
 versions, so no stranger's package can match. Wheels keep those pins, and uv finds the sources through the
 workspace. pip knows nothing of workspaces, so when it builds from source the pins become URLs.
 """

@@ -40,4 +40,4 @@ def packages(build):
 
 @pytest.fixture(params=[folder.name for folder in FOLDERS])
 def package(request, packages):
-    return packages[f"thinkworld-{request.param}"]
+    return next(package for package in packages.values() if package.folder.name == request.param)

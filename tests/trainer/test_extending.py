@@ -1,5 +1,6 @@
 """A reward and a loss term from outside the repository."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -76,3 +77,15 @@ def test_a_wrong_name_is_refused_before_any_step(bench, tmp_path, setting, messa
     with pytest.raises(ValueError, match=message):
         bench.train("onward", tmp_path, setting)
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_the_manuals_own_loop_runs(bench, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/mine").symlink_to(bench.trained)
+    (tmp_path / "my_robot").symlink_to(bench.folder / "robot")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(
+        re.search(r"```python\n(.*?)```", (EXAMPLES.parent / "docs/extending.md").read_text(), re.S)[1], names
+    )
+    assert list(names["losses"]) == ["token_loss", "future_loss", "flow_loss"]
