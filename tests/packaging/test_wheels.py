@@ -18,7 +18,7 @@ INDIRECT = {
     "thinkworld-episodes": {"lxml"},  # pytransform3d reads URDF with it.
     "thinkworld-motion-tokenizer": {"scipy"},  # Imported by name, on first use.
     "thinkworld-policy": {"jinja2"},  # transformers renders chat templates with it.
-    "thinkworld-trainer": {"ninja"},  # DeepSpeed builds its operators with it.
+    "thinkworld-trainer": {"ninja", "tensorboard"},  # DeepSpeed and torch's SummaryWriter need them.
 }
 
 
