@@ -42,6 +42,7 @@ IDLE = 0.5
 """Seconds that a robot takes to execute half a chunk."""
 STEPS = 10, 2, 1
 ROWS = "ratio", "distilled", "one-camera", "8-bit", "eager"
+LOOPS = {"ratio": "", "ratio_back_to_back": ", back to back", "ratio_prefetch_over": ", prefetch over"}
 TOLERANCE = {"float32": 1e-3, "bfloat16": 0.05, "int8": 0.25, "fp8": 0.25}
 NEW_INSTRUCTION = "put every block in the bowl of its own colour, and then stack the bowls by the sink"
 
@@ -334,7 +335,7 @@ def main() -> None:
         paper = make_input(model, "paper", "yam", 4 if options.toy else 16, options.calls)
         cases = [(paper, 10)]
         if "distilled" in options.rows:
-            cases += [(paper, 2), (paper, 1)]
+            cases += [(paper, 2), (paper, 1)] if gpu else [(paper, 2)]
         if "one-camera" in options.rows:
             single = make_input(model, "one camera", "robocoin_head", 0, options.calls)
             cases += [(single, steps) for _, steps in cases]
@@ -367,11 +368,13 @@ def main() -> None:
             table.seconds = np.inf
             table.attempt("profile", bench.kernels, deployed, paper)
 
-    ours = table.rows.get(f"paper, 10 steps, ours, {dtype}")
-    stock = [row["p50_ms"] for name, row in table.rows.items() if name.startswith("paper, 10 steps, stock")]
-    ratio = min(stock) / ours["p50_ms"] if stock and ours else None
-    rows = {name: round(row["p50_ms"], 1) for name, row in table.rows.items()}
-    print(json.dumps({"ratio": ratio, "failures": table.failures, "p50_ms": rows}))
+    p50 = {name: round(row["p50_ms"], 1) for name, row in table.rows.items()}
+    stock = min((ms for name, ms in p50.items() if name.startswith("paper, 10 steps, stock")), default=None)
+    ratios = {}
+    for key, loop in LOOPS.items():
+        ours = p50.get(f"paper, 10 steps, ours, {dtype}{loop}")
+        ratios[key] = stock / ours if stock and ours else None
+    print(json.dumps({**ratios, "failures": table.failures, "p50_ms": p50}))
     sys.exit(1 if table.failures else 0)
 
 

@@ -1,6 +1,7 @@
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -15,6 +16,7 @@ from action_expert import Graphed
 from thinkworld_policy import Policy
 from thinkworld_policy.inference import episode as episodes
 from thinkworld_policy.inference.actor import Actor
+from thinkworld_policy.serving import RemotePolicy, ServerConfig, run_episode, serve
 
 EXPERT = {"width": 16, "blocks": 2, "heads": 2, "mlp_width": 16, "time_features": 8, "euler_steps": 3}
 
@@ -45,7 +47,7 @@ def watch(policy, monkeypatch):
     passes, prefill = [], policy._actor.prefill_history
 
     def watched(*arguments):
-        passes.append(threading.current_thread() is not threading.main_thread())
+        passes.append(threading.current_thread().name.startswith("thinkworld-prefetch"))
         return prefill(*arguments)
 
     monkeypatch.setattr(policy._actor, "prefill_history", watched)
@@ -66,6 +68,23 @@ def test_a_steady_caller_pays_only_for_the_views_and_the_text(model, stream, int
     assert all(passes)
 
 
+@pytest.mark.parametrize("served", [False, True])
+def test_the_robot_loop_and_the_server_prefetch_by_themselves(model, stream, served, monkeypatch):
+    policy = Policy(model, prefetch=True)
+    passes, background = watch(policy, monkeypatch), policy._actor.background
+    robot = SimpleNamespace(
+        action_names=policy.embodiment.action_names,
+        observe=iter(stream).__next__,
+        act=lambda _: background.submit(Mock()).result(),  # Moving takes as long as the background's work.
+    )
+    with ExitStack() as stack:
+        if served:
+            server = stack.enter_context(serve(policy, ServerConfig(port=0)))
+            policy = stack.enter_context(RemotePolicy(server.url))
+        assert run_episode(policy, robot, max_steps=8, rate=np.inf).calls == 4
+    assert passes == [True] * 4
+
+
 @settings(max_examples=8, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from([0, 0.1, 0.49, 0.51, 1.3]), st.booleans()), min_size=6, max_size=6))
 def test_neither_a_wrong_forecast_nor_the_callers_pace_changes_one_bit(model, stream, calls):
@@ -81,24 +100,24 @@ def test_neither_a_wrong_forecast_nor_the_callers_pace_changes_one_bit(model, st
             settle(policy)
 
 
-@pytest.mark.parametrize(("idle", "prefetches"), [(0, [True, False, True]), (5, [True, True, True])])
+@pytest.mark.parametrize(("idle", "expected"), [(0, [True, False, True]), (5, [True, True, True])])
 def test_a_wrong_forecast_pauses_prefetching_only_for_a_caller_that_is_never_idle(
-    model, stream, idle, prefetches, monkeypatch
+    model, stream, idle, expected, monkeypatch
 ):
     clock = Mock()
     monkeypatch.setattr(episodes, "time", clock)
     episode, started = Policy(model, prefetch=True)._new_episode(), []
-    episode._actor.background, began = Mock(), 0
-    for observation, time in zip(stream, [0, 0, 0.5], strict=False):
-        observation = episode.history.recall(replace(observation, time=time))
+    episode._actor.background = Mock()
+    episode.history.remember(replace(stream[0], time=0.0))
+    # After 0.0 and 0.4 comes 0.8, with both as history. A call at 0.45 has only the first.
+    for call, time in enumerate([0.4, 0.45, 0.5]):
+        observation = episode.history.recall(replace(stream[1 + call], time=time))
         episode.history.remember(observation)
-        if time == 0 and started:
-            episode.history._interval = 0.5
+        began = call * (1 + idle)
         clock.monotonic.return_value, episode.pending = began + 1, None
         episode.prefetch(observation, began)
         started.append(episode.pending is not None)
-        began += 1 + idle
-    assert started == prefetches
+    assert started == expected
 
 
 def test_a_failed_prefetch_is_done_again_by_the_call(model, stream, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from thinkworld_policy import Policy, collate, motion_of, save_model
+from thinkworld_policy.inference import weights
 
 
 def test_actions_are_the_experts_sample_in_native_units(model, make_sample):
@@ -209,3 +210,24 @@ def test_a_plan_is_the_decoded_cod(make_model, make_sample, monkeypatch):
     assert plan.tokens == tuple(cod)
     positions = sample.wrists.poses[..., :3]
     np.testing.assert_allclose(plan.wrist_path, positions - positions[0], atol=0.01)
+
+
+def test_int8_weights_are_a_quarter_of_the_size_and_act_alike(model, make_sample, tmp_path):
+    pytest.importorskip("torchao")
+    observation = make_sample().observation
+    save_model(model, tmp_path / "checkpoint")
+    exact, rounded = (Policy.from_pretrained(tmp_path, precision=name) for name in ("fp32", "int8"))
+    weight, original = (p.model.backbone.language.layers[0].mlp.up_proj.weight for p in (rounded, exact))
+    assert weight.qdata.nbytes == original.nbytes / 4
+    assert (weight.dequantize() - original).abs().max() <= original.abs().max() / 250
+    np.testing.assert_allclose(rounded.infer(observation), exact.infer(observation), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("precision", "installed", "message"),
+    [("int4", True, "one of auto"), ("fp8", True, "cpu cannot compute in FP8"), ("int8", False, r"\[8bit\]")],
+)
+def test_a_precision_that_cannot_be_had_is_refused(precision, installed, message, monkeypatch):
+    monkeypatch.setattr(weights, "find_spec", lambda _: installed)
+    with pytest.raises(ValueError, match=message):
+        weights.float_type(precision, torch.device("cpu"), large=True)

@@ -47,14 +47,15 @@ def for_inference(
     if precision in ("int8", "fp8"):
         _quantize(model.backbone.language, precision)
         parts = model.backbone.vision
-    if device.type == "cpu":
+    # With AVX2 alone, oneDNN's products of a whole prompt are up to a quarter slower than torch's default ones.
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX2":
         for module in [module for part in parts for module in part.modules()]:
             pack_linears(module, rows=1024)
     return model
 
 
 def _quantize(part: nn.Module, precision: Precision) -> None:
-    """Rounds weights, and in each call their inputs, with one scale for each row."""
+    """Rounds the matrices with one scale for each row. FP8 also rounds their inputs, and multiplies in 8 bits."""
     from torchao import quantization  # Optional, and slow to import.
 
     # torchao would otherwise change the compiler's settings for the whole process.
@@ -63,7 +64,8 @@ def _quantize(part: nn.Module, precision: Precision) -> None:
             granularity=quantization.PerRow(), set_inductor_config=False
         )
     else:
-        config = quantization.Int8DynamicActivationInt8WeightConfig(set_inductor_config=False)
+        # Not the inputs: on a CPU without VNNI, torch multiplies integers 30 times more slowly than floats.
+        config = quantization.Int8WeightOnlyConfig(set_inductor_config=False)
     quantization.quantize_(part, config, _fits_kernels)
 
 
