@@ -26,7 +26,7 @@ def resize(images: Tensor | Sequence[Tensor], size: int, device: torch.device) -
 def _levels(images: Tensor, device: torch.device) -> Tensor:
     """Returns FP32 from 0 to 255, so that an image gives the same features in either form."""
     if images.dtype == torch.uint8:
-        return images.to(device).float()
+        return images.to(device, non_blocking=images.is_cpu).float()
     low, high = torch.stack(images.aminmax()).tolist()
     if not -_OVERSHOOT <= low <= high <= 1 + _OVERSHOOT:
         raise InputError(

@@ -109,7 +109,9 @@ class DinoTarget(nn.Module):
         if len(images) == 0:
             return weight.new_zeros(0, self.patches, self.feature_width, dtype=torch.float32)
         pixels = resize(images, self.config.image_size, weight.device)
-        mean, std = pixels.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
+        # Made on the device, they would make the host wait for it.
+        constants = torch.tensor([_IMAGENET_MEAN, _IMAGENET_STD], dtype=pixels.dtype, device="cpu")
+        mean, std = constants.to(pixels.device, non_blocking=True)[..., None, None]
         # Under a caller's autocast, cached and fresh targets would differ.
         with torch.autocast(weight.device.type, enabled=False):
             tokens = self.model(pixel_values=((pixels - mean) / std).to(weight.dtype)).last_hidden_state

@@ -14,8 +14,9 @@ from torch import Tensor
 from cod_rl import Candidates, GRPOConfig, advantages, rl_loss, roll_out, rollout_loss
 from thinkworld_episodes import InputError
 from thinkworld_episodes.plugins import Reference, resolve
-from thinkworld_policy import Batch, ThinkWorld, score, think, to_device
-from thinkworld_policy.processing.batch import Counts, Frame
+from thinkworld_policy import Batch, ThinkWorld, think, to_device
+from thinkworld_policy.model.generation import scoring_turns
+from thinkworld_policy.processing.batch import Counts, Frame, Turns
 from thinkworld_policy.processing.loading import StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Split
 from thinkworld_trainer.stages.base import Stage, StageConfig
@@ -51,6 +52,13 @@ class EncodedBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
+class CodCandidates(Candidates):
+    turns: Turns
+    """Made once, so that the passes which score them need not wait for the device."""
+    scorer_log_probs: Tensor | None
+
+
+@dataclass(frozen=True)
 class CodPolicy:
     """The model as a `cod_rl.TokenPolicy`."""
 
@@ -58,6 +66,8 @@ class CodPolicy:
     max_tokens: int
     scorer: ThinkWorld | None = None
     """Imagines in the model's place."""
+    is_scorer: bool = False
+    """Whether this model was the candidates' scorer, and so has read them already."""
 
     def sample(self, prompts: EncodedBatch, group_size: int, /) -> Candidates:
         batch, shape = prompts.batch, (group_size, self.max_tokens)
@@ -74,11 +84,15 @@ class CodPolicy:
         # Equal CoDs must score the same, or their rows' rounding errors would be standardised into a signal.
         first = (thoughts.tokens[:, :, None] == thoughts.tokens[:, None]).all(-1).byte().argmax(-1)
         imagined = thoughts.imagined.take_along_dim(first[..., None, None], dim=1)
-        return Candidates(thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined)
+        sampled = thoughts.tokens, thoughts.mask, thoughts.log_probs, well_formed, imagined
+        return CodCandidates(*sampled, scoring_turns(self.model, *sampled[:2]), thoughts.scorer_log_probs)
 
     def log_probs(self, prompts: EncodedBatch, candidates: Candidates, /) -> Tensor:
+        assert isinstance(candidates, CodCandidates)
+        if self.is_scorer and candidates.scorer_log_probs is not None:
+            return candidates.scorer_log_probs
         cache = self.model.prefill(prompts.batch.prompts, prompts.features)
-        return score(self.model, cache, candidates.tokens, candidates.mask)
+        return self.model.forward_suffix(cache, candidates.turns).log_probs[..., 1:]
 
 
 @dataclass
@@ -86,6 +100,8 @@ class Rl(Stage[RlConfig]):
     name, seed_offset = "rl", 3
     loss_names = ("grpo",)
     _frozen: ThinkWorld | None = None
+    _checked = False
+    """Whether the sampler has been checked against the scorer. That waits for the device, so it is done once."""
 
     def __post_init__(self) -> None:
         self._reward_fn = self.config.reward and resolve(self.config.reward)
@@ -110,7 +126,9 @@ class Rl(Stage[RlConfig]):
     def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]:
         model, config, frozen = self.model, self.config, self._frozen
         policy = CodPolicy(model, config.max_cod_tokens, frozen if config.frozen_scorer else None)
-        reference = CodPolicy(frozen, config.max_cod_tokens) if frozen and config.grpo.kl else None
+        reference = (
+            CodPolicy(frozen, config.max_cod_tokens, is_scorer=True) if frozen and config.grpo.kl else None
+        )
         on_device = [to_device(batch, model.device) for batch in batches.streams["main"]]
         encoded = [EncodedBatch(batch, model.encode_images(batch.prompts)) for batch in on_device]
         frames = [frame for batch in on_device for frame in batch.futures]
@@ -131,7 +149,10 @@ class Rl(Stage[RlConfig]):
         totals = Counts(*self.sum_over_ranks(sum(batch.counts.tokens for batch in replays), 0, 0))
         zero = rewards.new_zeros(())
         for index, (prompts, rollout) in enumerate(zip(encoded, rollouts, strict=True)):
-            loss, metrics = rollout_loss(policy, prompts, rollout, standardised[index], config.grpo)
+            loss, metrics = rollout_loss(
+                policy, prompts, rollout, standardised[index], config.grpo, on_policy=not self._checked
+            )
+            self._checked = True
             weight = len(prompts.batch) / config.batch
             weighted = {
                 name: value if name.endswith("_gap") else weight * value for name, value in metrics.items()

@@ -1,37 +1,20 @@
-"""Attention masks, the KV cache and RoPE. Linear layers run on real tokens alone; only attention sees padding."""
+"""Attention, the KV cache and RoPE. Linear layers run on real tokens alone; at most attention sees padding."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from thinkworld_policy.processing.packing import Packing
 
-@dataclass(frozen=True)
-class Packing:
-    """Moves between padded `[B, S, ...]` and packed `[tokens, ...]`.
+Attention = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+"""Decides which tokens see which.
 
-    The mask `[[1, 1, 0], [1, 0, 0]]` has the slots `[0, 1, 3]`, and packs `[[a, b, -], [c, -, -]]` as `[a, b, c]`.
-    """
-
-    shape: tuple[int, int]
-    slots: Tensor | None = None
-    """The indices of the real tokens in the flattened padded layout. None if all are real."""
-
-    @classmethod
-    def of(cls, mask: Tensor) -> "Packing":
-        slots = mask.flatten().nonzero()[:, 0]
-        return cls((mask.shape[0], mask.shape[1]), None if len(slots) == mask.numel() else slots)
-
-    def pack(self, padded: Tensor) -> Tensor:
-        flat = padded.flatten(0, 1)
-        return flat if self.slots is None else flat.index_select(0, self.slots)
-
-    def pad(self, packed: Tensor) -> Tensor:
-        if self.slots is not None:
-            rows = self.shape[0] * self.shape[1]
-            packed = packed.new_zeros(rows, *packed.shape[1:]).index_copy_(0, self.slots, packed)
-        return packed.unflatten(0, self.shape)
+It takes packed queries `[tokens, heads, d]`, and keys and values `[tokens, kv_width]`. It returns its result
+`[tokens, heads * d]`, and all the keys and values that it read: padded `[B, S, kv_width]`, or still packed.
+"""
 
 
 @dataclass(frozen=True)
@@ -57,6 +40,74 @@ class KVCache:
         """
         own = torch.eye(mask.shape[1], dtype=torch.bool, device=mask.device)[:, :, None] & mask[:, None]
         return torch.cat([self.visible.expand(-1, mask.shape[1], -1), own.flatten(2)], dim=2)
+
+    def resized(self, length: int, groups: int) -> "KVCache":
+        """A copy for `groups` turns, cut to `length` slots or padded with slots that no turn sees."""
+        extra = length - self.visible.shape[2]
+        keys, values = ([F.pad(x, (0, 0, 0, extra)) for x in layers] for layers in (self.keys, self.values))
+        visible = F.pad(self.visible.expand(-1, groups, -1), (0, extra))
+        return KVCache(keys, values, visible, self.next_position.expand(-1, groups).clone())
+
+
+@dataclass(frozen=True)
+class PaddedAttention:
+    """An `Attention` that pads the batch's rows to one length."""
+
+    packing: Packing
+    mask: Tensor | None
+    """As for `attend`."""
+    past: Sequence[Tensor] = ()
+    """The keys and the values that come before these tokens, if any."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = (self.packing.pad(x) for x in (query, key, value))
+        if self.past:
+            key, value = torch.cat([self.past[0], key], dim=1), torch.cat([self.past[1], value], dim=1)
+        return self.packing.pack(attend(query, key, value, self.mask)), key, value
+
+
+@dataclass(frozen=True)
+class SlotAttention:
+    """An `Attention` for one new token of each turn. It writes into the cache's spare slots, so no shape changes."""
+
+    keys: Tensor
+    values: Tensor
+    slots: Tensor
+    """`[G]`: where each turn's token goes."""
+    mask: Tensor
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = (x.unflatten(0, (-1, len(self.slots))) for x in (query, key, value))
+        keys, values = (
+            self.keys.index_copy_(1, self.slots, key),
+            self.values.index_copy_(1, self.slots, value),
+        )
+        return attend(query, keys, values, self.mask).flatten(0, 1), keys, values
+
+
+@dataclass(frozen=True)
+class ImageAttention:
+    """An `Attention` in which each image's patches see each other. Images of one size make a batch."""
+
+    shapes: tuple[tuple[int, int], ...]
+    """For each size, in order: how many images there are, and how many patches each has."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        sizes = [images * patches for images, patches in self.shapes]
+        attended = []
+        for shape, *parts in zip(self.shapes, *(x.split(sizes) for x in (query, key, value)), strict=True):
+            q, k, v = (x.view(*shape, *query.shape[1:]).transpose(1, 2) for x in parts)
+            attended.append(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(-1, key.shape[1]))
+        return attended[0] if len(attended) == 1 else torch.cat(attended), key, value
+
+
+def has_varlen(hidden: Tensor, head_width: int) -> bool:
+    """Whether FlashAttention's kernel for packed sequences can serve the layers that `hidden` is about to enter."""
+    if not hidden.is_cuda or torch.version.hip or head_width % 8 or head_width > 128:
+        return False
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else hidden.dtype
+    enabled = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    return enabled and dtype.itemsize == 2 and torch.cuda.get_device_capability(hidden.device) >= (8, 0)
 
 
 def turn_mask(visible: Tensor, length: int) -> Tensor:

@@ -13,26 +13,29 @@ from torch.utils.checkpoint import checkpoint
 
 from thinkworld_episodes import InputError
 from thinkworld_policy.backbones.attention import (
+    Attention,
     KVCache,
-    Packing,
-    attend,
+    PaddedAttention,
+    SlotAttention,
     frequencies,
+    has_varlen,
     rotate,
     rotation,
     turn_mask,
 )
 from thinkworld_policy.backbones.chat import ChatFormat
 from thinkworld_policy.backbones.pretrained import load_config, load_weights, published_form
-from thinkworld_policy.processing.batch import Prompts
+from thinkworld_policy.processing.batch import Prompts, Turns
+from thinkworld_policy.processing.packing import Packing, Sequences
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
 Layer = Callable[..., Any]
 
 
 class Backbone(nn.Module, ABC):
-    """A transformers VLM, run in two passes: `prefill` over prompts, then `extend` over assistant turns.
+    """A transformers VLM, run over prompts (`prefill`), over assistant turns (`extend`), or over both at once.
 
-    Nothing flows from the second pass to the first, whose keys and values are all that the action expert reads.
+    Nothing flows from a turn to its prompt, whose keys and values are all that the action expert reads.
 
     A subclass takes the transformers model as its one argument, and defines `chat_format` and `encode_images`.
     The defaults fit a pre-norm decoder with RoPE and full attention, whose modules have transformers' usual
@@ -64,8 +67,8 @@ class Backbone(nn.Module, ABC):
         self._compile: Callable[[Layer], Layer] | None = None
         self._compiled: dict[Layer, Layer] = {}
         self._originals: list[tuple[Any, Tensor]] = []
-        self.checkpointing = False
-        """Recompute each layer in the backward pass rather than keep its activations."""
+        self.checkpointing: float = 0
+        """The share of the layers that the backward pass recomputes, in place of keeping their activations."""
 
     @property
     def language(self) -> Any:
@@ -128,6 +131,10 @@ class Backbone(nn.Module, ABC):
         """The `config.json` and the tensors of a folder that `from_pretrained` opens."""
         return published_form(self.vlm)
 
+    def encode_groups(self, groups: Sequence[Tensor]) -> Tensor:
+        """`encode_images` for several sizes of image, joined along the tokens. A tower may take them in one pass."""
+        return torch.cat([self.encode_images(pixels) for pixels in groups], dim=1)
+
     def start_training(self, feature_cache_mb: int) -> None:
         """Called before each stage, with the memory that may hold the features of a `frozen` tower."""
 
@@ -170,12 +177,12 @@ class Backbone(nn.Module, ABC):
         """FP32 log-probabilities `[..., vocabulary]` of the next token, from final hidden states."""
         return self.vlm.lm_head(hidden).log_softmax(-1, dtype=torch.float32)
 
-    # The two passes
+    # The passes
 
     def features(self, prompts: Prompts) -> Tensor:
-        """`encode_images` for all the images of a batch, in the order of `prompts.slots`."""
-        features = torch.cat([self.encode_images(pixels) for pixels in prompts.pixels], dim=1)
-        return features if prompts.kept is None else features.index_select(1, prompts.kept)
+        """The visual features of a batch, in the order of `prompts.slots`."""
+        features = self.encode_groups(prompts.pixels)
+        return features if prompts.used is None else features.index_select(1, prompts.used)
 
     def embed(self, ids: Tensor, features: Tensor, slots: Tensor) -> Tensor:
         """Embeds packed ids `[tokens]`, with visual features at their slots, as `[levels, tokens, width]`."""
@@ -184,12 +191,12 @@ class Backbone(nn.Module, ABC):
 
     def prefill(self, prompts: Prompts, features: Tensor | None = None) -> KVCache:
         """Runs the prompts. Pass their `features` to reuse them."""
-        packing = Packing.of(prompts.mask)
-        features = self.features(prompts) if features is None else features
-        inputs = self.embed(packing.pack(prompts.ids), features, prompts.slots)
+        packing = prompts.packing
         positions = packing.pack(prompts.positions.permute(1, 2, 0)).T
-        keys, values = self.prefill_embeddings(inputs, positions, packing, prompts.mask)
-        return KVCache(keys, values, prompts.mask[:, None], prompts.positions.amax((0, 2))[:, None] + 1)
+        keys, values = self.prefill_embeddings(
+            self._inputs(prompts, features), positions, packing, prompts.mask
+        )
+        return _prompt_cache(prompts, keys, values)
 
     read = prefill  # Its name in the manual of 0.2.0.
 
@@ -215,20 +222,54 @@ class Backbone(nn.Module, ABC):
             Each layer's keys, and each layer's values, `[B, S, kv_width]`.
         """
         table = rotation(self.angles(positions))
-        allowed = None if self.causal_prefix else real[:, None, None]
-        *layers, last = self.language.layers
-        hidden, keys, values = inputs[0], [], []
-        for level, layer in enumerate(layers, start=1):
-            hidden, key, value = self.run(self._layer, layer, hidden, table, packing, (), allowed)
-            if level < len(inputs):
-                hidden = hidden + inputs[level]
-            keys.append(key)
-            values.append(value)
-        key, value = self._last_keys_and_values(last, hidden, table)
-        return [*keys, packing.pad(key)], [*values, packing.pad(value)]
+        attention = self._self_attention(inputs, packing, None if self.causal_prefix else real[:, None, None])
+        hidden, *levels = inputs.unbind()
+        hidden, keys, values = self._all_but_last(hidden, table, attention, levels)
+        key, value = self._last_keys_and_values(self.language.layers[-1], hidden, table)
+        return _padded([*keys, key], packing), _padded([*values, value], packing)
+
+    def prefill_and_extend(
+        self, prompts: Prompts, turns: Turns, embeddings: Tensor, sequences: Sequences
+    ) -> tuple[Tensor, Callable[[], KVCache]]:
+        """Gives what `prefill` and then `extend` give for one turn after each prompt, in one pass.
+
+        Returns:
+            The turns' final hidden states `[B, 1, T, width]`, and a function that gives the prompts' cache.
+        """
+        rows, (hidden, *levels) = sequences.rows, self._inputs(prompts).unbind()
+        counts = [len(hidden), len(rows) - len(hidden)]
+        hidden = torch.cat([hidden, turns.packing.pack(embeddings[:, 0])])
+        hidden = torch.empty_like(hidden).index_copy_(0, rows, hidden)
+        table, allowed = rotation(self.angles(sequences.positions)), None
+        if not self.causal_prefix:
+            length = sequences.packing.shape[1]
+            in_prompt = F.pad(prompts.mask, (0, length - prompts.mask.shape[1]))
+            allowed = in_prompt[:, None, None] | in_prompt.new_ones(length, length).tril()
+        attention = self._self_attention(hidden, sequences.packing, allowed)
+        hidden, keys, values = self._all_but_last(hidden, table, attention, levels, rows[: counts[0]])
+
+        # Of the last layer, the prompts need only the keys and values.
+        (before, hidden), tables = hidden.index_select(0, rows).split(counts), table[:, rows].split(counts, 1)
+        last = self.language.layers[-1]
+        past = _padded(self._last_keys_and_values(last, before, tables[0]), prompts.packing)
+        visible = torch.cat([prompts.mask[:, None], turns.mask], dim=2)
+        attention = PaddedAttention(turns.packing, turn_mask(visible, turns.mask.shape[2]), past)
+        hidden = self._layer(last, hidden, tables[1], attention)[0]
+
+        def cache() -> KVCache:
+            length = prompts.mask.shape[1]
+            earlier = ([x[:, :length] for x in _padded(part, sequences.packing)] for part in (keys, values))
+            return _prompt_cache(prompts, *([*part, own] for part, own in zip(earlier, past, strict=True)))
+
+        return turns.packing.pad(self.norm(self.language.norm, hidden))[:, None], cache
 
     def extend(
-        self, cache: KVCache, embeddings: Tensor, mask: Tensor, queries: list[Tensor] | None = None
+        self,
+        cache: KVCache,
+        embeddings: Tensor,
+        mask: Tensor,
+        queries: list[Tensor] | None = None,
+        packing: Packing | None = None,
     ) -> tuple[Tensor, KVCache]:
         """Continues each of the cache's prompts in `G` ways.
 
@@ -237,24 +278,49 @@ class Backbone(nn.Module, ABC):
             embeddings: `[B, G, T, width]`.
             mask: Bool `[B, G, T]`, false on padding.
             queries: A list that receives each layer's queries, `[B, G * T, heads, head_width]`.
+            packing: That of `mask.flatten(1)`. Without it, the host waits for the device to work it out.
 
         Returns:
             The final hidden states `[B, G, T, width]`, and a new cache that includes these tokens.
         """
-        packing = Packing.of(mask.flatten(1))
+        packing = packing or Packing.of(mask.flatten(1))
         positions = cache.next_position[..., None] + mask.cumsum(-1) - 1
         table = rotation(self.angles(packing.pack(positions.flatten(1)).expand(3, -1)))
-        visible = cache.visible_after(mask)
+        visible, layers = cache.visible_after(mask), self.language.layers
         allowed = turn_mask(visible, mask.shape[2])
         hidden, keys, values = packing.pack(embeddings.flatten(1, 2)), [], []
-        for layer, *past in zip(self.language.layers, cache.keys, cache.values, strict=True):
+        for index, (layer, *past) in enumerate(zip(layers, cache.keys, cache.values, strict=True)):
             if queries is not None:
                 queries.append(packing.pad(self.before_attention(layer, hidden, table)[0]))
-            hidden, key, value = self.run(self._layer, layer, hidden, table, packing, past, allowed)
+            attention = PaddedAttention(packing, allowed, past)
+            hidden, key, value = self.run(index / len(layers), self._layer, layer, hidden, table, attention)
             keys.append(key)
             values.append(value)
         hidden = packing.pad(self.norm(self.language.norm, hidden)).unflatten(1, mask.shape[1:])
         return hidden, KVCache(keys, values, visible, cache.next_position + mask.sum(-1))
+
+    def decode(self, cache: KVCache, embeddings: Tensor, alive: Tensor, slots: Tensor) -> Tensor:
+        """Runs one more token of each turn, with fixed shapes and no wait for the device, as a CUDA graph needs.
+
+        Args:
+            cache: A `resized` one, which is written in place. The caller advances its `next_position`.
+            embeddings: `[B, G, width]`.
+            alive: Bool `[B, G]`, false for the turns that have ended.
+            slots: `[G]`: a spare slot for each turn.
+
+        Returns:
+            The final hidden states `[B, G, width]`.
+        """
+        cache.visible.scatter_(2, slots.expand_as(alive)[..., None], alive[..., None])
+        hidden, table = (
+            embeddings.flatten(0, 1),
+            rotation(self.angles(cache.next_position.view(1, -1).expand(3, -1))),
+        )
+        for layer, keys, values in zip(self.language.layers, cache.keys, cache.values, strict=True):
+            hidden = self._layer(
+                layer, hidden, table, SlotAttention(keys, values, slots, cache.visible[:, None])
+            )[0]
+        return self.norm(self.language.norm, hidden).view_as(embeddings)
 
     # Speed and memory
 
@@ -291,28 +357,49 @@ class Backbone(nn.Module, ABC):
             self._compiled[function] = self._compile(function)
         return self._compiled.get(function, function)
 
-    def run(self, function: Layer, *arguments: Any) -> Any:
-        """Calls the function, with activation checkpointing if that is on."""
-        if self.checkpointing and torch.is_grad_enabled():
+    def run(self, depth: float, function: Layer, *arguments: Any) -> Any:
+        """Calls a layer that has the share `depth` of its stack before it, with checkpointing if that reaches it."""
+        if depth < self.checkpointing and torch.is_grad_enabled():
             return checkpoint(function, *arguments, use_reentrant=False)
         return function(*arguments)
 
-    def _layer(
+    def _inputs(self, prompts: Prompts, features: Tensor | None = None) -> Tensor:
+        features = self.features(prompts) if features is None else features
+        return self.embed(prompts.packing.pack(prompts.ids), features, prompts.slots)
+
+    def _self_attention(self, hidden: Tensor, packing: Packing, mask: Tensor | None) -> Attention:
+        if mask is None and packing.offsets is not None and has_varlen(hidden, self.head_width):
+            from thinkworld_policy.backbones.varlen import VarlenAttention
+
+            return VarlenAttention(packing.offsets, packing.shape[1], causal=True)
+        return PaddedAttention(packing, mask)
+
+    def _all_but_last(
         self,
-        layer: Any,
         hidden: Tensor,
         table: Tensor,
-        packing: Packing,
-        past: Sequence[Tensor],
-        allowed: Tensor | None,
+        attention: Attention,
+        levels: list[Tensor],
+        rows: Tensor | None = None,
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Runs those layers, and adds `embed`'s further `levels` between them, to all rows or to `rows`."""
+        *layers, _ = self.language.layers
+        keys, values, function = [], [], self.fused(self._layer)
+        for index, layer in enumerate(layers):
+            hidden, key, value = self.run(index / len(layers), function, layer, hidden, table, attention)
+            if index < len(levels):
+                hidden = hidden + levels[index] if rows is None else hidden.index_add(0, rows, levels[index])
+            keys.append(key)
+            values.append(value)
+        return hidden, keys, values
+
+    @classmethod
+    def _layer(
+        cls, layer: Any, hidden: Tensor, table: Tensor, attention: Attention
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """One decoder layer on packed tokens. Also gives its padded keys and values, after any `past` ones."""
-        # The two halves see only packed tokens, so one compilation of each serves every layout of a batch.
-        query, key, value = map(packing.pad, self.fused(self.before_attention)(layer, hidden, table))
-        if past:
-            key, value = torch.cat([past[0], key], dim=1), torch.cat([past[1], value], dim=1)
-        attended = packing.pack(attend(query, key, value, allowed))
-        return self.fused(self.after_attention)(layer, hidden, attended), key, value
+        """One decoder layer on packed tokens. Also gives the keys and values that its attention read."""
+        attended, key, value = attention(*cls.before_attention(layer, hidden, table))
+        return cls.after_attention(layer, hidden, attended), key, value
 
     def _last_keys_and_values(self, layer: Any, hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         return self.before_attention(layer, hidden, table)[1:]
@@ -338,3 +425,12 @@ class LlamaStyleBackbone(Backbone):
 
     def _last_keys_and_values(self, layer: Any, hidden: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
         return self._keys_and_values(layer.self_attn, self.norm(layer.input_layernorm, hidden), table)
+
+
+def _padded(layers: Sequence[Tensor], packing: Packing) -> list[Tensor]:
+    """Keys or values as `[B, S, kv_width]`, in whichever form attention left them."""
+    return [layer if layer.ndim == 3 else packing.pad(layer) for layer in layers]
+
+
+def _prompt_cache(prompts: Prompts, keys: list[Tensor], values: list[Tensor]) -> KVCache:
+    return KVCache(keys, values, prompts.mask[:, None], prompts.positions.amax((0, 2))[:, None] + 1)

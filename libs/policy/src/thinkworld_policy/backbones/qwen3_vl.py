@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,9 +11,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from thinkworld_episodes import Image
-from thinkworld_policy.backbones.attention import frequencies, rotate, rotation
+from thinkworld_policy.backbones.attention import (
+    Attention,
+    ImageAttention,
+    frequencies,
+    has_varlen,
+    rotate,
+    rotation,
+)
 from thinkworld_policy.backbones.base import LlamaStyleBackbone
 from thinkworld_policy.backbones.chat import ChatFormat
+from thinkworld_policy.processing.batch import to_device
 from thinkworld_policy.processing.prompt import Grid, Piece, VisionInput
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
@@ -91,22 +100,36 @@ class Qwen3VL(LlamaStyleBackbone):
         return positions[axis].T * frequencies(rope["rope_theta"], len(index), positions.device)
 
     def encode_images(self, pixels: Tensor) -> Tensor:
-        # transformers' own forward attends to one image at a time and synchronises with the host.
+        return self._encode([pixels], varlen=False)
+
+    def encode_groups(self, groups: Sequence[Tensor]) -> Tensor:
+        return self._encode(groups, varlen=True)
+
+    def _encode(self, groups: Sequence[Tensor], *, varlen: bool) -> Tensor:
+        """One pass over all the patches. transformers' own attends to one image at a time, and waits for the device."""
         tower = self.vlm.model.visual
-        config = tower.config
-        rows, columns = (side // config.patch_size for side in pixels.shape[-2:])
-        hidden = self._embed_patches(pixels) + self._position_table(rows, columns)
+        config, embedded, cells, shapes = tower.config, [], [], []
+        for pixels in groups:
+            rows, columns = (side // config.patch_size for side in pixels.shape[-2:])
+            embedded.append((self._embed_patches(pixels) + self._position_table(rows, columns)).flatten(0, 1))
+            row, column = (torch.arange(count, device=pixels.device) for count in (rows, columns))
+            grid = self._in_merge_order(torch.stack(torch.meshgrid(row, column, indexing="ij"), dim=-1))
+            cells.append(grid.repeat(len(pixels), 1))
+            shapes.append((len(pixels), rows * columns))
+        hidden, head_width = torch.cat(embedded), config.hidden_size // config.num_heads
+        speeds = frequencies(config.rope_parameters["rope_theta"], head_width // 4, hidden.device)
+        table = rotation((torch.cat(cells)[..., None] * speeds).flatten(1))
 
-        row, column = (torch.arange(count, device=pixels.device) for count in (rows, columns))
-        cells = self._in_merge_order(torch.stack(torch.meshgrid(row, column, indexing="ij"), dim=-1))
-        count = config.hidden_size // config.num_heads // 4
-        speeds = frequencies(config.rope_parameters["rope_theta"], count, pixels.device)
-        table = rotation((cells[..., None] * speeds).flatten(1))
-
+        attention: Attention = ImageAttention(tuple(shapes))
+        function = self.fused(_vision_block)
+        if varlen and has_varlen(hidden, head_width):
+            attention = _varlen_attention(shapes, hidden.device)
+        elif len(shapes) > 1:
+            function = _vision_block  # It would be compiled again for every number of sizes.
         mergers = dict(zip(config.deepstack_visual_indexes, tower.deepstack_merger_list, strict=True))
         deep = []
         for index, block in enumerate(tower.blocks):
-            hidden = self.run(self.fused(_vision_block), block, hidden, table)
+            hidden = self.run(index / len(tower.blocks), function, block, hidden, table, attention)
             if index in mergers:
                 deep.append(mergers[index](hidden))
         return torch.stack([tower.merger(hidden), *deep])
@@ -134,12 +157,17 @@ class Qwen3VL(LlamaStyleBackbone):
         return grid.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
 
 
-def _vision_block(block: Any, hidden: Tensor, table: Tensor) -> Tensor:
+def _varlen_attention(shapes: Sequence[tuple[int, int]], device: torch.device) -> Attention:
+    from thinkworld_policy.backbones.varlen import VarlenAttention
+
+    lengths = [patches for images, patches in shapes for _ in range(images)]
+    offsets = to_device(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
+    return VarlenAttention(offsets, max(lengths), causal=False)
+
+
+def _vision_block(block: Any, hidden: Tensor, table: Tensor, attention: Attention) -> Tensor:
     heads = block.attn.qkv(block.norm1(hidden)).unflatten(-1, (3, block.attn.num_heads, -1))
-    query, key, value = heads.unbind(2)
-    query, key = rotate(query, table), rotate(key, table)
-    attended = F.scaled_dot_product_attention(
-        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    )
-    hidden = hidden + block.attn.proj(attended.transpose(1, 2).flatten(2))
+    query, key, value = heads.unbind(1)
+    attended, _, _ = attention(rotate(query, table), rotate(key, table).flatten(1), value.flatten(1))
+    hidden = hidden + block.attn.proj(attended)
     return hidden + block.mlp(block.norm2(hidden))

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from action_expert import Continuation, Graphed
-from thinkworld_policy.backbones.attention import Packing
 from thinkworld_policy.inference.prefill import prefill_after
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.processing.batch import pad_prompts
+from thinkworld_policy.processing.packing import Packing
 from thinkworld_policy.processing.prompt import Prompt, VisionInput, resize
 
 _SPARE_TOKENS = 32

@@ -1,16 +1,21 @@
 """Sampling CoDs and imagining where they lead. All the candidates for a prompt share one pass over it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from action_expert import Graphed
 from thinkworld_policy.backbones.attention import KVCache
 from thinkworld_policy.model.vla import ThinkWorld
 from thinkworld_policy.processing.batch import Turns, assistant_turn
+
+_GPU_ROOM, _CPU_ROOM = 64, 8
+"""The cache grows by this many tokens of each turn at a time. On a GPU, each size is one CUDA graph."""
 
 
 class Generation(NamedTuple):
@@ -37,6 +42,8 @@ class Thoughts:
     """For each prompt and candidate the motion tokenizer's ids, or None if the CoD is malformed."""
     imagined: Tensor
     """`[B, K, patches, features]`."""
+    scorer_log_probs: Tensor | None = None
+    """`[B, K, T]`: of each sampled token under the scorer, if there is one."""
 
 
 @torch.no_grad()
@@ -52,20 +59,39 @@ def generate(model: ThinkWorld, cache: KVCache, uniforms: Tensor) -> Generation:
     vocabulary = model.processor.vocabulary
     token = torch.full(uniforms.shape[:2], vocabulary.think, device=uniforms.device)
     alive = torch.ones_like(token, dtype=torch.bool)
-    steps = []
-    for draw in uniforms.unbind(-1):
-        hidden, cache = model.extend(cache, token[..., None], alive[..., None])
-        scores = model.next_log_probs(hidden[:, :, 0])
-        cumulative = scores.exp().cumsum(-1)
-        chosen = torch.searchsorted(cumulative, draw[..., None] * cumulative[..., -1:], right=True)
-        chosen = chosen.clamp(max=scores.shape[-1] - 1)
-        token = chosen[..., 0]
-        steps.append((token * alive, alive, scores.gather(-1, chosen)[..., 0] * alive))
-        alive = alive & (token >= vocabulary.motions.start) & (token < vocabulary.motions.stop)
-        if not alive.any():
-            break
+    groups, room = token.shape[1], _GPU_ROOM if token.is_cuda else _CPU_ROOM
+    used, turns, steps = cache.visible.shape[2], torch.arange(groups, device=token.device), []
+    # Within one autocast, the weights are rounded once for all the steps.
+    with model.autocast():
+        for index, draw in enumerate(uniforms.unbind(-1)):
+            if index % room == 0:
+                cache = cache.resized(used + groups * min(room, uniforms.shape[2] - index), groups)
+                step = _decoding_step(model, cache)
+            scores = step(token, alive, used + turns)
+            cache.next_position.add_(alive)
+            used += groups
+            cumulative = scores.exp().cumsum(-1)
+            chosen = torch.searchsorted(cumulative, draw[..., None] * cumulative[..., -1:], right=True)
+            chosen = chosen.clamp(max=scores.shape[-1] - 1)
+            token = chosen[..., 0]
+            steps.append((token * alive, alive, scores.gather(-1, chosen)[..., 0] * alive))
+            alive = alive & (token >= vocabulary.motions.start) & (token < vocabulary.motions.stop)
+            if not alive.any():
+                break
     tokens, mask, log_probs = (torch.stack(column, dim=-1) for column in zip(*steps, strict=True))
-    return Generation(tokens, mask, log_probs, cache)
+    return Generation(tokens, mask, log_probs, cache.resized(used, groups))
+
+
+def decode(model: ThinkWorld, cache: KVCache, token: Tensor, alive: Tensor, slots: Tensor) -> Tensor:
+    """`Backbone.decode` from ids `[B, K]` to the next token's log-probabilities `[B, K, vocabulary]`."""
+    return model.next_log_probs(
+        model.backbone.decode(cache, model.backbone.language.embed_tokens(token), alive, slots)
+    )
+
+
+def _decoding_step(model: ThinkWorld, cache: KVCache) -> Callable[..., Tensor]:
+    step = partial(decode, model, cache)
+    return Graphed(step, model.device) if model.device.type == "cuda" else step
 
 
 @torch.no_grad()
@@ -89,25 +115,37 @@ def think(
     opening, *closing = assistant_turn(vocabulary, (), model.manifest.future_queries).ids
     ids = generation.tokens.new_tensor(closing).expand(*uniforms.shape[:2], -1)
     mask = torch.ones_like(ids, dtype=torch.bool)
-    if scorer is not None:  # Its cache holds the prompts alone.
+    if scorer is None:
+        output, log_probs = (
+            model.forward_suffix(generation.cache, Turns.of(ids, mask, torch.zeros_like(mask))),
+            None,
+        )
+    else:  # Its cache holds the prompts alone, so it reads the CoDs too, and scores them on the way.
         ids = torch.cat([F.pad(generation.tokens[..., :-1], (1, 0), value=opening), ids], dim=-1)
-        mask = torch.cat([generation.mask, mask], dim=-1)
-    imaginer, prefix = scorer or (model, generation.cache)
-    imagined = imaginer.forward_suffix(prefix, Turns(ids, mask, torch.zeros_like(mask))).imagined
-    assert imagined is not None
+        supervised = F.pad(generation.mask, (1, len(closing) - 1))
+        turns = Turns.of(ids, torch.cat([generation.mask, mask], dim=-1), supervised)
+        output = scorer[0].forward_suffix(
+            scorer[1], replace(turns, labels=generation.tokens[generation.mask])
+        )
+        log_probs = output.log_probs[..., 1 : 1 + generation.tokens.shape[2]]
+    assert output.imagined is not None
     cods = cods_of(model, generation, windows)
-    return Thoughts(*generation[:3], cods, imagined.unflatten(0, uniforms.shape[:2]))
+    return Thoughts(*generation[:3], cods, output.imagined.unflatten(0, uniforms.shape[:2]), log_probs)
 
 
 def score(model: ThinkWorld, cache: KVCache, tokens: Tensor, mask: Tensor) -> Tensor:
     """Computes the log-probabilities `[B, K, T]` of `Generation.tokens` under `model`, with gradients."""
+    return model.forward_suffix(cache, scoring_turns(model, tokens, mask)).log_probs[..., 1:]
+
+
+def scoring_turns(model: ThinkWorld, tokens: Tensor, mask: Tensor) -> Turns:
+    """The turns `[B, K, 1 + T]` that `score` teacher-forces."""
     # A turn's last token predicts nothing, so only those before it are run:
     #   ids          <think>  m  m  </think>
     #   run          x        x  x  .
     #   supervised   .        x  x  x
     ids = F.pad(tokens, (1, 0), value=model.processor.vocabulary.think)
-    turns = Turns(ids, F.pad(mask, (0, 1)), supervised=F.pad(mask, (1, 0)))
-    return model.forward_suffix(cache, turns).log_probs[..., 1:]
+    return Turns.of(ids, F.pad(mask, (0, 1)), supervised=F.pad(mask, (1, 0)))
 
 
 def cods_of(

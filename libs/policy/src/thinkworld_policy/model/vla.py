@@ -3,10 +3,12 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from action_expert import ActionExpert
 from future_imagination import FutureHead, LossConfig, future_loss
@@ -15,11 +17,13 @@ from thinkworld_episodes import Embodiment, InputError
 from thinkworld_policy.backbones.attention import KVCache
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.checkpoint.manifest import Manifest
-from thinkworld_policy.processing.batch import Batch, Counts, Frame, Prompts, Turns
+from thinkworld_policy.processing.batch import Batch, Counts, Frame, Prompts, Turns, to_device
 from thinkworld_policy.processing.processor import Processor
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
 _PAPER_LOSS = LossConfig()
+LOGITS_AT_ONCE = 2**27
+"""The most logits that exist at a time. More are computed in chunks, and again in the backward pass."""
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -45,14 +49,18 @@ class SuffixOutput:
 class ForwardPass:
     """What `model(batch)` computes. The last three are None if the batch has no CoD, answer or future."""
 
-    cache: KVCache
-    """The prompts' keys and values."""
+    _cache: Callable[[], KVCache]
     hidden: Tensor | None = None
     """`[B, 1, T, width]`: the final hidden states of the assistant's turns."""
     log_probs: Tensor | None = None
     """`[B, 1, T]`: the log-probability of each supervised token, and 0 elsewhere."""
     imagined: Tensor | None = None
     """`[len(batch.futures), patches, features]`."""
+
+    @cached_property
+    def cache(self) -> KVCache:
+        """The prompts' keys and values. Padding them takes time and memory, so it waits until they are wanted."""
+        return self._cache()
 
 
 class ThinkWorld(nn.Module):
@@ -118,15 +126,20 @@ class ThinkWorld(nn.Module):
     # Losses and actions
 
     def forward(self, batch: Batch) -> ForwardPass:
-        """Runs the prompts, and then the assistant's turns if any has a target.
+        """Runs the prompts, with the assistant's turns if any has a target.
 
         Args:
             batch: From `collate`, on the model's device.
         """
-        cache = self.prefill(batch.prompts)
-        if not batch.counts.tokens and not batch.counts.futures:
-            return ForwardPass(cache)
-        suffix = self.forward_suffix(cache, batch.turns)
+        if batch.sequences is None:
+            prefilled = self.prefill(batch.prompts)
+            return ForwardPass(lambda: prefilled)
+        embeddings = self.embed(batch.turns.ids)
+        with self.autocast():
+            hidden, cache = self.backbone.prefill_and_extend(
+                batch.prompts, batch.turns, embeddings, batch.sequences
+            )
+        suffix = self._read_out(hidden, batch.turns)
         return ForwardPass(cache, suffix.hidden, suffix.log_probs, suffix.imagined)
 
     def compute_losses(
@@ -164,7 +177,7 @@ class ThinkWorld(nn.Module):
             losses["future_loss"] = counts.futures / totals.futures * mean
         if counts.action_entries:
             cache = output.cache
-            noise, time = self.expert.draw(batch.seeds, batch.actions.shape[1])
+            noise, time = to_device(tuple(self.expert.draw(batch.seeds, batch.actions.shape[1])), self.device)
             mean = self.expert.loss(
                 cache.keys, cache.values, batch.actions, batch.action_mask, batch.prompts.mask,
                 noise=noise, time=time, layout=batch.layout,
@@ -258,20 +271,36 @@ class ThinkWorld(nn.Module):
 
     def forward_suffix(self, cache: KVCache, turns: Turns) -> SuffixOutput:
         """Teacher-forces the turns after their prompts. Logits are computed only for supervised tokens."""
-        hidden, _ = self.extend(cache, turns.ids, turns.mask)
-        log_probs = torch.zeros_like(turns.ids, dtype=torch.float32)
-        if len(labels := turns.ids[turns.supervised]):
-            scores = self.next_log_probs(hidden[:, :, :-1][turns.supervised[:, :, 1:]])
-            log_probs = log_probs.masked_scatter(turns.supervised, scores.gather(1, labels[:, None]))
-
-        query_states = hidden[turns.ids < 0]
-        if len(query_states) == 0:
-            return SuffixOutput(hidden, log_probs, None)
+        embeddings = self.embed(turns.ids)
         with self.autocast():
-            imagined = self.future_head(query_states.unflatten(0, (-1, self.manifest.future_queries)))
-        return SuffixOutput(hidden, log_probs, imagined.float())
+            hidden, _ = self.backbone.extend(cache, embeddings, turns.mask, packing=turns.packing)
+        return self._read_out(hidden, turns)
 
     read, respond = prefill, forward_suffix  # Their names in the manual of 0.2.0.
+
+    def _read_out(self, hidden: Tensor, turns: Turns) -> SuffixOutput:
+        states, imagined = hidden.flatten(0, 2), None
+        log_probs = states.new_zeros(len(states), dtype=torch.float32)
+        if len(turns.labels):
+            scores = self._label_log_probs(states.index_select(0, turns.label_indices - 1), turns.labels)
+            log_probs = log_probs.index_copy(0, turns.label_indices, scores)
+        if len(turns.query_indices):
+            queries = states.index_select(0, turns.query_indices).unflatten(
+                0, (-1, self.manifest.future_queries)
+            )
+            with self.autocast():
+                imagined = self.future_head(queries).float()
+        return SuffixOutput(hidden, log_probs.view(turns.ids.shape), imagined)
+
+    def _label_log_probs(self, states: Tensor, labels: Tensor) -> Tensor:
+        def chunk(states: Tensor, labels: Tensor) -> Tensor:
+            return self.next_log_probs(states).gather(1, labels[:, None])[:, 0]
+
+        size = max(1, LOGITS_AT_ONCE // len(self.processor.vocabulary))
+        if len(labels) <= size:
+            return chunk(states, labels)
+        chunks = zip(states.split(size), labels.split(size), strict=True)
+        return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in chunks])
 
     # What a trainer does before and after a stage
 
@@ -288,7 +317,7 @@ class ThinkWorld(nn.Module):
         device: torch.device,
         *,
         bf16: bool = False,
-        checkpointing: bool = False,
+        checkpointing: float = 0,
         compile: bool = False,
         feature_cache_mb: int = 1000,
     ) -> None:
@@ -297,7 +326,7 @@ class ThinkWorld(nn.Module):
         Args:
             device: Where to train.
             bf16: Run the backbone and the head in BF16.
-            checkpointing: Recompute activations in the backward pass, to save memory.
+            checkpointing: As for `set_checkpointing`.
             compile: Compile the backbone's layers.
             feature_cache_mb: The memory for a frozen tower's features, which are kept from stage to stage.
         """
@@ -312,7 +341,11 @@ class ThinkWorld(nn.Module):
         torch.backends.cuda.enable_cudnn_sdp(False)
         if compile:
             self.backbone.compile(dynamic=True)
-        self.backbone.checkpointing = self.expert.checkpointing = checkpointing
+        self.set_checkpointing(checkpointing)
+
+    def set_checkpointing(self, share: float) -> None:
+        """Saves memory by recomputing this share of the backbone's layers, and with any the expert's too."""
+        self.backbone.checkpointing, self.expert.checkpointing = share, share > 0
 
     def set_trainable(self, parameters: Iterable[nn.Parameter]) -> None:
         """Freezes all other parameters. With `bf16`, frozen matrices are held in BF16 until `finish_training`."""

@@ -1,6 +1,6 @@
 """Examples, and the tensors that a batch of them becomes."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from action_expert import ChunkLayout
+from thinkworld_policy.processing.packing import Packing, Sequences, true_indices
 from thinkworld_policy.processing.prompt import Prompt
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
@@ -81,21 +82,35 @@ class Prompts:
     """`[3, B, S]`."""
     mask: Tensor
     """`[B, S]`: true on real tokens."""
+    packing: Packing
     pixels: tuple[Tensor, ...]
-    """One uint8 `[images, frames, 3, H, W]` for each size of image."""
+    """One uint8 `[images, frames, 3, H, W]` for each size of image. An image that prompts share is there once."""
     slots: Tensor
-    """For each visual token of `pixels`, in order, its index among the batch's real tokens."""
-    kept: Tensor | None = None
-    """With patch dropout, the indices of the visual tokens that are used. `slots` lists only those."""
+    """For each visual token of the prompts, its index among the batch's real tokens."""
+    used: Tensor | None = None
+    """For each of `slots`, the index of its token among those of `pixels`. None if each is used once, in order."""
 
 
 @dataclass(frozen=True)
 class Turns:
-    """`G` alternative assistant turns for each prompt, each `[B, G, T]` and padded on the right."""
+    """`G` alternative assistant turns for each prompt. The first three fields are `[B, G, T]`."""
 
     ids: Tensor
     mask: Tensor
     supervised: Tensor
+    packing: Packing
+    """That of `mask.flatten(1)`."""
+    label_indices: Tensor
+    """Of the supervised tokens, among the flattened `ids`."""
+    labels: Tensor
+    query_indices: Tensor
+    """Of the future queries, likewise."""
+
+    @classmethod
+    def of(cls, ids: Tensor, mask: Tensor, supervised: Tensor) -> "Turns":
+        """Works out the indices, which waits for the tensors' device."""
+        indices, packing = true_indices(supervised), Packing.of(mask.flatten(1))
+        return cls(ids, mask, supervised, packing, indices, ids.flatten()[indices], true_indices(ids < 0))
 
 
 class Counts(NamedTuple):
@@ -114,6 +129,8 @@ class Batch:
 
     prompts: Prompts
     turns: Turns
+    sequences: Sequences | None
+    """None if no turn has a target."""
     windows: list[tuple[int, int]]
     currents: list[Frame]
     futures: list[Frame]
@@ -130,6 +147,13 @@ class Batch:
     def __len__(self) -> int:
         return len(self.seeds)
 
+    def pin_memory(self) -> "Batch":
+        """A copy in page-locked memory, from which a GPU reads while the host goes on."""
+        currents, futures = (
+            [map_tensors(f, Tensor.pin_memory) for f in part] for part in (self.currents, self.futures)
+        )
+        return replace(map_tensors(self, Tensor.pin_memory), currents=currents, futures=futures)
+
 
 def pad_prompts(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
     """Pads prompts to one length, and returns the `ids`, `positions` and `mask` of `Prompts`."""
@@ -141,24 +165,55 @@ def pad_prompts(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
 
 def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]]) -> Prompts:
     """Batches prompts. `pixels` holds, for each prompt, `VisionInput.pixels` of each of its images."""
+    images = _DistinctImages()
     # Images of one shape go through the tower together, so visual tokens are ordered by shape first.
-    by_shape: dict[torch.Size, list[tuple[Tensor, range, NDArray[np.bool_] | None]]] = {}
+    uses: dict[torch.Size, list[tuple[int, range, NDArray[np.bool_] | None]]] = {}
     offset = 0
-    for prompt, images in zip(prompts, pixels, strict=True):
-        for index, (image, span) in enumerate(zip(images, prompt.spans, strict=True)):
+    for prompt, own in zip(prompts, pixels, strict=True):
+        for index, (image, span) in enumerate(zip(own, prompt.spans, strict=True)):
             slots = range(offset + span.start, offset + span.stop)
-            by_shape.setdefault(image.shape, []).append(
-                (image, slots, prompt.kept[index] if prompt.kept else None)
+            uses.setdefault(image.shape, []).append(
+                (images.add(image), slots, prompt.kept[index] if prompt.kept else None)
             )
         offset += len(prompt.ids)
-    stacked = tuple(torch.stack([image for image, _, _ in group]) for group in by_shape.values())
-    ordered = [entry for group in by_shape.values() for entry in group]
-    all_slots = np.concatenate([np.arange(slots.start, slots.stop) for _, slots, _ in ordered])
-    kept = None
-    if any(prompt.kept for prompt in prompts):
-        masks = [np.ones(len(slots), bool) if mask is None else mask for _, slots, mask in ordered]
-        kept = torch.from_numpy(np.flatnonzero(np.concatenate(masks)))
-    return Prompts(*pad_prompts(prompts), stacked, torch.from_numpy(all_slots), kept)
+    all_slots, used, offset = [], [], 0
+    for shape, group in uses.items():
+        for number, slots, kept in group:
+            tokens = len(slots) if kept is None else len(kept)
+            all_slots.append(np.arange(slots.start, slots.stop))
+            used.append(offset + number * tokens + (np.arange(tokens) if kept is None else kept.nonzero()[0]))
+        offset += len(images.by_shape[shape]) * tokens
+    ids, positions, mask = pad_prompts(prompts)
+    stacked, indices = tuple(map(torch.stack, images.by_shape.values())), np.concatenate(used)
+    selection = None if np.array_equal(indices, np.arange(offset)) else torch.from_numpy(indices)
+    return Prompts(
+        ids,
+        positions,
+        mask,
+        Packing.of(mask),
+        stacked,
+        torch.from_numpy(np.concatenate(all_slots)),
+        selection,
+    )
+
+
+class _DistinctImages:
+    """Neighbouring samples share most of their history, which the tower then need see only once."""
+
+    def __init__(self) -> None:
+        self.by_shape: dict[torch.Size, list[Tensor]] = {}
+        self._numbers: dict[tuple[torch.Size, bytes], int] = {}
+
+    def add(self, image: Tensor) -> int:
+        """Returns the image's index among the distinct ones of its shape."""
+        alike = self.by_shape.setdefault(image.shape, [])
+        # A few of the pixels find the one candidate, at a fraction of the cost of hashing them all.
+        key = image.shape, image.numpy()[:, 1, ::4, ::4].tobytes()
+        number = self._numbers.get(key)
+        if number is None or not np.array_equal(alike[number].numpy(), image.numpy()):
+            number = self._numbers[key] = len(alike)
+            alike.append(image)
+        return number
 
 
 def collate_turns(turns: Sequence[Turn]) -> Turns:
@@ -170,7 +225,7 @@ def collate_turns(turns: Sequence[Turn]) -> Turns:
     ids, mask = _pad([turn.ids for turn in turns])
     index = torch.arange(ids.shape[1])
     supervised = (index > 0) & (index <= torch.tensor([turn.supervised for turn in turns])[:, None])
-    return Turns(ids[:, None], mask[:, None], supervised[:, None])
+    return Turns.of(ids[:, None], mask[:, None], supervised[:, None])
 
 
 def collate(examples: Sequence[Example], action_width: int) -> Batch:
@@ -184,9 +239,11 @@ def collate(examples: Sequence[Example], action_width: int) -> Batch:
             actions[row, :length, :channels], action_mask[row, :length, :channels] = example.actions, True
     futures = [example.future for example in examples if example.future]
     tokens = sum(example.turn.supervised for example in examples)
+    prompts, turns = [example.prompt for example in examples], [example.turn for example in examples]
     return Batch(
-        prompts=collate_prompts([e.prompt for e in examples], [e.pixels for e in examples]),
-        turns=collate_turns([example.turn for example in examples]),
+        prompts=collate_prompts(prompts, [example.pixels for example in examples]),
+        turns=collate_turns(turns),
+        sequences=Sequences.of(prompts, [len(turn.ids) for turn in turns]) if tokens or futures else None,
         windows=[example.window for example in examples],
         currents=[example.current for example in examples if example.current],
         futures=futures,
@@ -199,15 +256,28 @@ def collate(examples: Sequence[Example], action_width: int) -> Batch:
 
 
 def to_device(value: T, device: torch.device) -> T:
-    """Moves the tensors of any of this module's types. `Frame`s stay, since most may be cached."""
-    moved: Any = value
+    """Moves the tensors of any of this module's types, without waiting. `Frame`s stay, since most may be cached."""
+
+    def move(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu and device.type == "cuda":
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(value, move)
+
+
+def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
+    """Applies the function to every tensor within dataclasses and plain tuples."""
+    mapped: Any = value
     if isinstance(value, Tensor):
-        moved = value.to(device, non_blocking=True)
+        mapped = function(value)
     elif type(value) is tuple:  # Named tuples hold only numbers.
-        moved = tuple(to_device(item, device) for item in moved)
+        mapped = tuple(map_tensors(item, function) for item in mapped)
     elif is_dataclass(value) and not isinstance(value, type):
-        moved = replace(value, **{f.name: to_device(getattr(value, f.name), device) for f in fields(value)})
-    return moved
+        mapped = replace(
+            value, **{f.name: map_tensors(getattr(value, f.name), function) for f in fields(value)}
+        )
+    return mapped
 
 
 def _pad(rows: Sequence[Sequence[int] | NDArray[np.int64]]) -> tuple[Tensor, Tensor]:

@@ -39,6 +39,11 @@ class StepBatches:
     def __len__(self) -> int:
         return sum(map(len, self.streams.values()))
 
+    def pin_memory(self) -> "StepBatches":
+        """Called by torch's `DataLoader`, in a thread of its own."""
+        pinned = {name: [batch.pin_memory() for batch in batches] for name, batches in self.streams.items()}
+        return StepBatches(pinned, self.dropped)
+
 
 @dataclass(frozen=True)
 class BatchMaker:
