@@ -31,7 +31,10 @@ ACCUMULATE = "machine.micro_batch=1"
 RUNS = {
     "zero1": (),
     "zero2": ("machine.zero_stage=2", "machine.activation_checkpointing=true"),
-    "lora": ("machine.zero_stage=2", "post_train.lora_rank=2", "vlm_sft.steps=0", "rl.steps=0"),
+    "lora": (
+        *("machine.zero_stage=2", "post_train.lora_rank=2", "post_train.lora_tokens=true"),
+        *("vlm_sft.steps=0", "rl.steps=0", "keep_best=true", "post_train.keep_every=3"),
+    ),
     "muon": ("optimizer.muon=true",),
 }
 

@@ -99,3 +99,11 @@ def test_a_corrected_instruction_is_refused(train):
     pq.write_table(table.set_column(table.column_names.index(column), column, corrected), path)
     with pytest.raises(ValueError, match="instructions"):
         train("stopped-in-vlm_sft")
+
+
+def test_more_steps_continue_a_finished_run_and_keep_its_model(train):
+    for _ in range(2):
+        assert train("finished", "--set", "post_train.steps=5").exit_code == 0
+        assert losses("finished")[:-1] == losses(RELEASED / "finished")
+    np.testing.assert_allclose(actions("finished/checkpoints/post_train-4"), EXPECTED["actions"], atol=1e-4)
+    assert json.loads(Path("finished/results.json").read_text())["stages"]["post_train"]["steps"] == 5

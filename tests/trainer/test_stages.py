@@ -47,19 +47,64 @@ def test_a_tower_from_scratch_is_trained(bench, tmp_path):
     assert set(map(part, changed)) == {"language", "vision", "future_head"}
 
 
-def test_merged_adapters_give_what_the_adapters_gave(prepare):
-    run = prepare("post_train", "post_train.lora_rank=2")
-    prompts = run.batches(0).streams["main"][0].prompts
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("changed", ["lora_B", "lora_tokens"])
+def test_merged_adapters_give_what_the_adapters_gave(bench, prepare, tied, changed):
+    model = load_model(bench.trained)
+    batch, names = prepare("vlm_sft").batches(0).streams["main"][0], list(model.state_dict())
+    if not tied:
+        model.backbone.vlm.lm_head.weight = torch.nn.Parameter(model.backbone.vlm.lm_head.weight.clone())
+    reference = model.frozen_copy(share_weights=True)
     with torch.no_grad():
-        plain = run.model.prefill(prompts).values[-1]
-        for name, weight in run.model.named_parameters():
-            if "lora_B" in name:
-                weight.normal_()
-        adapted = run.model.prefill(prompts).values[-1]
-        run.stage.end()
-        torch.testing.assert_close(run.model.prefill(prompts).values[-1], adapted, rtol=1e-4, atol=1e-4)
+        plain = model(batch).log_probs
+        model.add_lora(2, tokens=True)
+        for name, weight in model.named_parameters():
+            if changed in name:
+                weight.normal_(std=0.3)
+        adapted = model(batch).log_probs
+        assert torch.equal(reference(batch).log_probs, plain)
+        assert set(reference.parameters()) < set(model.parameters())
+        model.finish_training()
+        torch.testing.assert_close(model(batch).log_probs, adapted, rtol=1e-4, atol=1e-4)
     assert (adapted - plain).abs().max() > 0.1
-    assert not any("lora" in name for name in run.model.state_dict())
+    assert list(model.state_dict()) == names
+
+
+@pytest.mark.parametrize("stage", ["vlm_sft", "rl"])
+def test_lora_trains_the_rows_of_the_new_tokens_and_no_others(bench, tmp_path, stage):
+    out = bench.train("onward", tmp_path, *bench.only(stage), f"{stage}.lora_rank=2")
+    before, after = bench.weights(bench.trained), bench.weights(out / "checkpoint")
+    (table,) = [
+        name for name in moved(before, after) if part(name) == "language" and "_proj.weight" not in name
+    ]
+    rows = (before[table] != after[table]).any(1).nonzero().flatten().tolist()
+    vocabulary = load_model(out, weights=False).processor.vocabulary
+    tags = [vocabulary.think, vocabulary.end_think, *map(vocabulary.id, ("<state_start>", "<state_end>"))]
+    assert set(rows) == {*tags, *vocabulary.states, *vocabulary.motions}
+
+
+def test_distil_trains_a_student_that_comes_closer_to_the_expert_and_that_finetuning_keeps(bench, tmp_path):
+    settings = ["distil.steps=12", "distil.batch=4", "distil.learning_rate=1e-3", "distil.sampling_steps=1"]
+    lesson = ["action_sft.learning_rate=0.1", "distil.validate_every=1", "distil.validation_batches=1"]
+    out = bench.train("onward", tmp_path / "a", *bench.only("action_sft"), *settings, *lesson)
+    before, after = bench.weights(out / "stages/action_sft"), bench.weights(out / "checkpoint")
+    assert not moved(before, {name: after[name] for name in after if "student" not in name})
+    losses = [line["validation_distillation_loss"] for line in bench.metrics(out)[4:]]
+    assert losses[-1] < 0.9 * losses[0]
+
+    tuned = bench.train("onward", tmp_path / "b", *bench.only("post_train"), f"init={out}")
+    assert load_model(tuned).expert.config.sampling_steps == 1
+    assert any("student" in name for name in moved(after, bench.weights(tuned / "checkpoint")))
+
+
+def test_distil_does_not_mend_a_stale_expert_and_refuses_to_save_nothing(bench, tmp_path):
+    settings = [*bench.only("rl"), "rl.steps=1", "distil.steps=1", "distil.batch=2"]
+    assert load_model(
+        bench.train("onward", tmp_path / "a", *settings), weights=False
+    ).manifest.expert_is_stale
+    with pytest.raises(ValueError, match=r"samples in 10 steps: set distil\.sampling_steps"):
+        bench.train("onward", tmp_path / "b", *settings, "distil.sampling_steps=10")
+    assert not bench.metrics(tmp_path / "a")[2:] and not (tmp_path / "b/metrics.jsonl").exists()
 
 
 def test_the_workbench_is_like_the_papers_backbone_and_has_learnt(bench):

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from thinkworld_episodes import InputError
-from thinkworld_evaluation.commands import AsJson, Data, evaluate, report
+from thinkworld_evaluation import commands
+from thinkworld_evaluation.commands import AsJson, Data, Fps, Instruction, Reader, Split
 from thinkworld_policy.command import as_command
 
 app = typer.Typer(
@@ -43,41 +44,56 @@ def inspect(
     path: Annotated[str, typer.Argument(help="A dataset's folder, file or hub id.")],
     embodiment: Embodiment = None,
     sheet: Annotated[Path | None, typer.Option(metavar="PNG", help="Draw one sample here.")] = None,
+    write_embodiment: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a starting embodiment file.")
+    ] = None,
+    fps: Fps = None,
+    instruction: Instruction = None,
+    split: Split = None,
+    reader: Reader = None,
     as_json: AsJson = False,
 ) -> None:
     """Say what a dataset holds, which losses it can feed, and what is wrong with it."""
-    from thinkworld_episodes import SourceConfig, contact_sheet, inspect_source
+    import thinkworld_episodes as episodes
 
-    config = SourceConfig(path=path, embodiment=embodiment)
-    found = inspect_source(config)
+    (config,) = commands.source_configs(
+        [path], embodiment=embodiment, fps=fps, instruction=instruction, split=split, reader=reader
+    )
+    found = episodes.inspect_source(config)
     if not found.episodes:
         cause = f" ({found.problems[0]})" if found.problems else ""
         raise InputError(f"{path} lists no episodes{cause}: record or download some.")
     print(found.model_dump_json() if as_json else found.describe())
     if sheet:
-        print(f"Contact sheet: {contact_sheet(config, sheet)}", file=sys.stderr)
+        print(f"Contact sheet: {episodes.contact_sheet(config, sheet)}", file=sys.stderr)
+    if write_embodiment:
+        print(f"Embodiment file: {episodes.write_embodiment(config, write_embodiment)}", file=sys.stderr)
 
 
 @app.command()
 def train(
-    recipe: Annotated[str, typer.Argument(help="A shipped recipe, such as tiny or paper, or a TOML file.")],
+    recipe: Annotated[str, typer.Argument(help="A shipped recipe, such as robot or tiny, or a TOML file.")],
     data: Data = None,
     out: Out = None,
     overrides: Overrides = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print sizes, tokens and memory.")] = False,
+    embodiment: Embodiment = None,
+    fps: Fps = None,
+    instruction: Instruction = None,
+    split: Split = None,
+    reader: Reader = None,
 ) -> None:
-    """Train a recipe."""
-    from thinkworld_episodes.hub import hub_dataset
-
-    for path in data or ():
-        hub_dataset(path)  # Refuses a wrong path before torch is imported.
+    """Train a recipe. The options that say how to read --data leave videos and questions beside a robot alone."""
+    sources = commands.training_configs(
+        data, embodiment=embodiment, fps=fps, instruction=instruction, split=split, reader=reader
+    )
 
     from thinkworld_evaluation import print_results
     from thinkworld_policy.checkpoint.folders import require_hub
     from thinkworld_trainer import engine, load_recipe, training
     from thinkworld_trainer.dry_run import dry_run as describe
 
-    loaded = load_recipe(recipe, data or (), overrides or (), needs_init=not dry_run)
+    loaded = load_recipe(recipe, sources, overrides or (), needs_init=not dry_run)
     if dry_run:
         print(*describe(loaded), sep="\n")
         return
@@ -91,11 +107,13 @@ def train(
         raise typer.Exit(130) from None
     if results is not None:
         print_results(results)
+        if "best" in results:
+            print(f"Best: {out / 'best'}, from {results['best']['stage']} step {results['best']['step']:,}")
         print(f"Checkpoint: {out / 'checkpoint'}\nReport: {out / 'report.html'}")
 
 
-app.command("eval")(evaluate)
-app.command()(report)
+app.command("eval")(commands.evaluate)
+app.command()(commands.report)
 
 
 @app.command()

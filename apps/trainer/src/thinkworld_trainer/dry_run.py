@@ -71,7 +71,7 @@ def estimate_memory(recipe: Recipe, stage: Stage, longest: Example) -> memory.Me
         bf16=recipe.machine.precision != "fp32",
         checkpointing=recipe.machine.activation_checkpointing,
         group_size=rl.grpo.group_size if rl else 0,
-        reference=bool(rl and (rl.grpo.kl or rl.frozen_scorer)),
+        reference=bool(rl and (rl.grpo.kl or rl.frozen_scorer) and not rl.lora_rank),
         muon_matrices=hidden_matrices(stage.model) if recipe.optimizer.muon else None,
     )
 

@@ -17,7 +17,8 @@ from thinkworld_policy.checkpoint.storage import load_manifest
 from thinkworld_policy.processing.motion import motion_tokenizer_for
 from thinkworld_trainer.engine import Machine
 from thinkworld_trainer.recipe import Recipe
-from thinkworld_trainer.stages import STAGES, ActionSft, Rl, Stage, VlmSft
+from thinkworld_trainer.stages import STAGES, ActionSft, Distil, Rl, Stage, VlmSft
+from thinkworld_trainer.stages.supervised import ExpertStage
 
 
 def initial_manifest(recipe: Recipe, weights: bool = True) -> Manifest | None:
@@ -82,6 +83,7 @@ class Plan:
 
     def _choose_stages(self, machine: Machine) -> list[Stage]:
         recipe, stages, thinks = self.recipe, [], bool(self.init and self.init.thinks)
+        acts = bool(self.init and self.init.acts_for)
         for kind in STAGES:
             config = getattr(recipe, kind.name)
             if not config.steps:
@@ -93,6 +95,8 @@ class Plan:
                 self.notes.append(f"Skipping {stage.name}: no source has the targets that it learns from.")
             elif isinstance(stage, Rl) and not thinks:
                 self.notes.append("Skipping rl: vlm_sft had no wrist poses, so there is no CoD to reinforce.")
+            elif isinstance(stage, Distil) and not acts:
+                self.notes.append("Skipping distil: no stage has trained the expert.")
             elif config.epochs and (reason := self._cannot_help(stage, stages)):
                 self.notes.append(
                     f"Skipping {stage.name}: {reason}. Set {stage.name}.steps to run it anyway."
@@ -103,6 +107,7 @@ class Plan:
                 )
             else:
                 thinks |= isinstance(stage, VlmSft) and stage.teaches_cod
+                acts |= isinstance(stage, ExpertStage)
                 stage.choose_length()
                 stages.append(stage)
         if not stages:

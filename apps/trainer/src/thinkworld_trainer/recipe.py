@@ -13,6 +13,7 @@ from thinkworld_policy import AugmentationConfig, ModelConfig
 from thinkworld_policy.processing.motion import TokenizerConfig
 from thinkworld_simulation.sources import Name, SimulationConfig
 from thinkworld_trainer.engine import MachineConfig, OptimizerConfig, Settings
+from thinkworld_trainer.stages.distil import DistilConfig
 from thinkworld_trainer.stages.rl import RlConfig
 from thinkworld_trainer.stages.supervised import ActionSftConfig, PostTrainConfig, VlmSftConfig
 
@@ -51,6 +52,9 @@ class Recipe(Settings):
     action_sft: ActionSftConfig = ActionSftConfig()
     rl: RlConfig = RlConfig()
     post_train: PostTrainConfig = PostTrainConfig()
+    distil: DistilConfig = DistilConfig()
+    keep_best: bool = False
+    """Measures the held-out action error whenever the expert is validated, and keeps the best model in `best/`."""
     report: ReportConfig = ReportConfig()
     machine: MachineConfig = MachineConfig()
     comparison: ComparisonConfig | None = None

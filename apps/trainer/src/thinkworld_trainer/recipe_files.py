@@ -6,7 +6,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinkworld_episodes import InputError
+from thinkworld_episodes import InputError, SourceConfig
 from thinkworld_policy import AugmentationConfig
 from thinkworld_trainer.recipe import MAX_DEPTH, Recipe, flatten, merge, nest, validate_recipe
 
@@ -23,7 +23,7 @@ class _Layer(NamedTuple):
 
 def load_recipe(
     name: str | Path,
-    data: Sequence[str | Path] | str | Path = (),
+    data: Sequence[str | Path | SourceConfig] | str | Path = (),
     overrides: Sequence[str] | Mapping[str, Any] = (),
     *,
     needs_init: bool = True,
@@ -32,12 +32,16 @@ def load_recipe(
 
     Args:
         name: A shipped recipe, such as `tiny` or `paper`, or a TOML file.
-        data: Datasets' folders or hub ids, which replace the recipe's sources.
+        data: Datasets' folders, hub ids or `SourceConfig`s, which replace the recipe's sources.
         overrides: Settings to change: `["rl.steps=0"]` as on the command line, or `{"rl.reward": my_reward}`.
         needs_init: If false, a recipe that adapts a checkpoint but names none builds its `model` instead.
     """
     paths = [data] if isinstance(data, str | Path) else data
-    changes = [{"data": {"sources": [{"path": path} for path in paths]}}] if paths else []
+    sources = [
+        own.model_dump(exclude_unset=True) if isinstance(own, SourceConfig) else {"path": own}
+        for own in paths
+    ]
+    changes = [{"data": {"sources": sources}}] if sources else []
     parsed = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     # The caller's settings are one layer, whose `steps` do not clear its own `epochs`.
     pairs = sorted(parsed, key=lambda pair: pair[0].endswith(".epochs"))
@@ -95,6 +99,10 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
     off: dict[tuple[str, str], tuple[str, ...]] = {
         (f"{name}.steps", "0"): (f"{name}.",) for name, part in recipe if getattr(part, "steps", None) == 0
     }
+    for name, part in recipe:
+        for switch, detail in ("epochs", "min_steps"), ("lora_rank", "lora_tokens"):
+            if getattr(part, switch, True) is None:
+                off[f"{name}.{switch}", "not set"] = (f"{name}.{detail}",)
     if not recipe.augmentation.images:
         for_images = [name for name in AugmentationConfig.model_fields if not name.endswith("_dropout")]
         off["augmentation.images", "false"] = tuple(f"augmentation.{name}" for name in for_images)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -12,8 +12,12 @@ from thinkworld_episodes import InputError, Source, Statistics
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_episodes.sampling.statistics import percentile_statistics
 from thinkworld_evaluation import RunFolder, console
+from thinkworld_evaluation.keeping import reopen, steps_done
 from thinkworld_policy.checkpoint.folders import locate
 from thinkworld_trainer.recipe import Recipe, flatten, merge, nest, validate_recipe
+from thinkworld_trainer.stages import STAGES, Stage
+
+_LENGTH = "steps", "epochs", "min_steps"
 
 
 def has_trained(folder: RunFolder) -> bool:
@@ -28,11 +32,12 @@ def recipe_to_run(recipe: Recipe, folder: RunFolder) -> Recipe:
     """
     if not (folder.is_run and (has_trained(folder) or folder.demonstrations.exists())):
         return recipe
-    fields = folder.read("recipe")
-    base, given = fields.pop("extends", recipe._base), fields.pop("given", [])
-    del fields["version"]
-    stored = validate_recipe(str(folder.file("recipe")), fields)
-    before, now, users = _pinned(stored), _pinned(recipe), [*given, *_users_keys(recipe)]
+    fields, stored = folder.read("recipe"), _stored_recipe(folder)
+    base, own_keys = fields.get("extends", recipe._base), _users_keys(recipe)
+    before, now, users = _pinned(stored), _pinned(recipe), [*fields.get("given", []), *own_keys]
+    # Whether a finished run can take a new length depends on the data, so `continue_run` decides that.
+    lengths = _lengths(recipe, own_keys) if folder.checkpoint.exists() else {}
+    before |= lengths
     refuse_changes(
         folder,
         "recipe",
@@ -46,11 +51,37 @@ def recipe_to_run(recipe: Recipe, folder: RunFolder) -> Recipe:
     own = [
         nest(key, value)
         for key, value in flatten(recipe.model_dump(exclude_unset=True))
-        if key not in now or key in users
+        if key not in now or key in users or key in lengths
     ]
     resumed = validate_recipe("Recipe", reduce(merge, own, stored.model_dump(exclude_defaults=True)))
     resumed._base, resumed._inherited = base, {key: before[key] for key in before if key not in users}
     return resumed
+
+
+def continue_run(recipe: Recipe, stages: Sequence[Stage], folder: RunFolder, is_main: bool) -> None:
+    """Reopens a finished run whose last stage has become longer, and gives that stage its `first_step`.
+
+    `distil` may follow that stage, and then runs again.
+    """
+    if folder.checkpoint.exists() and (
+        changes := _differences(_pinned(_stored_recipe(folder)), _pinned(recipe))
+    ):
+        done, planned = steps_done(folder), {stage.name: stage.config.steps for stage in stages}
+        last = next((name for name in reversed(done) if name != "distil"), "distil")
+        changed = [name for name in done | planned if done.get(name) != planned.get(name)]
+        longer = [name for name in (last, "distil") if name in done and planned.get(name, 0) > done[name]]
+        if not set(changed) <= set(longer):
+            raise InputError(
+                f"{folder.path} holds a finished run with a different recipe ({changes[0]}): to continue it, give"
+                f" only {last} more than its {done.get(last, 0):,} steps. Otherwise use another --out."
+            )
+        if longer and is_main:
+            folder.write("recipe", _stored_form(recipe) | {"continued": {longer[0]: done[longer[0]]}})
+    continued = folder.read("recipe").get("continued", {})
+    for stage in stages:
+        stage.first_step = continued.get(stage.name, 0)
+        if stage.first_step and is_main:
+            reopen(folder, stage.name, stage.first_step)
 
 
 @dataclass(frozen=True)
@@ -62,11 +93,10 @@ class Record:
 
     @property
     def is_version_1(self) -> bool:
-        return self.folder.read("recipe")["version"] == 1
+        return not self.writable and self.folder.read("data")["version"] == 1
 
     def pin_recipe(self, recipe: Recipe) -> None:
-        fields = recipe.model_dump(mode="json", exclude=_unpinned(recipe))
-        self._pin("recipe", fields | {"extends": recipe._base, "given": _users_keys(recipe)})
+        self._pin("recipe", _stored_form(recipe))
         if recipe.init:
             # A snapshot holds only what its stage trains, and the other weights are read from `init` again.
             root = locate(recipe.init)
@@ -112,6 +142,23 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
     old, new = ({key: json.dumps(value) for key, value in flatten(fields)} for fields in (before, now))
     changed = [key for key in old | new if old.get(key, "null") != new.get(key, "null")]
     return [f"{key} was {old.get(key, 'absent'):.200}, now {new.get(key, 'absent'):.200}" for key in changed]
+
+
+def _stored_form(recipe: Recipe) -> dict[str, Any]:
+    fields = recipe.model_dump(mode="json", exclude=_unpinned(recipe))
+    return fields | {"extends": recipe._base, "given": _users_keys(recipe)}
+
+
+def _stored_recipe(folder: RunFolder) -> Recipe:
+    fields = folder.read("recipe")
+    settings = {key: fields[key] for key in fields if key not in ("version", "extends", "given", "continued")}
+    return validate_recipe(str(folder.file("recipe")), settings)
+
+
+def _lengths(recipe: Recipe, given: list[str]) -> dict[str, Any]:
+    """Returns all three settings of the length of each stage for which one of them is given."""
+    now, tables = recipe.settings(), [[f"{kind.name}.{key}" for key in _LENGTH] for kind in STAGES]
+    return {key: now[key] for keys in tables if set(keys) & set(given) for key in keys}
 
 
 def _unpinned(recipe: Recipe) -> set[str]:

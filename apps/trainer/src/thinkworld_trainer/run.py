@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import torch
 
 from future_imagination import CachedTarget
 from thinkworld_episodes import open_sources
-from thinkworld_evaluation import RunFolder, conclude_run, console, progress_bar
+from thinkworld_evaluation import RunFolder, conclude_run, console, held_out_action_error, progress_bar
+from thinkworld_evaluation.keeping import Validation, keep_if_best
 from thinkworld_policy import save_model
 from thinkworld_policy.command import tune_for_training
 from thinkworld_policy.model.vla import has_bf16
@@ -20,6 +21,8 @@ from thinkworld_simulation import record_sources
 from thinkworld_trainer import engine, resuming
 from thinkworld_trainer.plan import Plan, initial_manifest
 from thinkworld_trainer.recipe import Recipe
+from thinkworld_trainer.stages import Stage
+from thinkworld_trainer.stages.supervised import ExpertStage
 
 
 @dataclass
@@ -52,17 +55,21 @@ class Run:
             console.print(*lines, sep="\n")
             self.folder.write("notes", {"lines": list(dict.fromkeys(self.notes + lines))})
 
+    def train(self) -> None:
+        """Trains the stages that have not finished."""
+        for source in self.plan.data.sources:
+            console.print(source.summary(), *source.problems, sep="\n  ")
+        self.note(self.plan.notes)
+        saved = [i + 1 for i, path in enumerate(self.checkpoints.values()) if path.exists()]
+        continued = [i for i, stage in enumerate(self.plan.stages) if stage.first_step]
+        finished = max([0, *saved, *continued])
+        if finished < len(self.plan.stages):
+            self._train_stages(finished)
+
     def complete(self) -> dict[str, Any] | None:
         """Does whatever is left of the run. Returns its results, on the main rank."""
         data, machine = self.plan.data, self.machine
-        for source in data.sources:
-            console.print(source.summary(), *source.problems, sep="\n  ")
-        self.note(self.plan.notes)
-        finished = max(
-            (i + 1 for i, path in enumerate(self.checkpoints.values()) if path.exists()), default=0
-        )
-        if finished < len(self.plan.stages):
-            self._train_stages(finished)
+        self.train()
         if not machine.is_main:
             return None
         shutil.rmtree(self.folder.snapshots, ignore_errors=True)
@@ -86,7 +93,10 @@ class Run:
                 _ = (
                     self.target.encoder
                 )  # A gated or missing DINO is refused now, not after the stages before.
-            if finished:
+            if stages[0].first_step:
+                model = self.plan.load_model(kept := self.folder.kept(stages[0].name, stages[0].first_step))
+                console.print(f"Continuing from {kept}.")
+            elif finished:
                 previous = self.plan.stages[finished - 1].name
                 model = self.plan.load_model(self.checkpoints[previous])
                 # A crash may have come between saving that stage and clearing up after it.
@@ -99,8 +109,11 @@ class Run:
         with engine.stop_requests() as stop:
             for stage in stages:
                 snapshots = self.folder.snapshots / stage.name
+                stage.on_validation = self._keep_model
                 stage.begin(model, self.target)
-                engine.fit(stage, stage.config, recipe.optimizer, machine, snapshots, logger, stop)
+                engine.fit(
+                    stage, stage.config, recipe.optimizer, machine, snapshots, logger, stop, stage.first_step
+                )
                 stage.end()
                 with machine.together():
                     if machine.is_main:
@@ -110,6 +123,23 @@ class Run:
                         shutil.rmtree(snapshots, ignore_errors=True)
                 if any(machine.gather(stop.is_set())):
                     raise engine.Stopped(f"after {stage.name}")
+
+    def _keep_model(self, stage: Stage, step: int) -> dict[str, float]:
+        """Saves a validated model if it was asked for or is the best yet. Returns its action error, if measured."""
+        folder, save, error = self.folder, partial(stage.save, step), None
+        with self.machine.together():
+            if (
+                self.machine.is_main
+                and stage.config.keeps(step)
+                and not folder.kept(stage.name, step).exists()
+            ):
+                save(folder.kept(stage.name, step))
+            if self.machine.is_main and self.plan.recipe.keep_best and isinstance(stage, ExpertStage):
+                # Every stage is judged on the last one's sources, so that their errors can be compared.
+                data = [own for own in self.plan.stages if isinstance(own, ExpertStage)][-1].own_data
+                if (error := held_out_action_error(stage.model, data.sources, data.config)) is not None:
+                    keep_if_best(folder, Validation(stage=stage.name, step=step, action_error=error), save)
+        return {} if error is None else {"action_error": error}
 
 
 @contextmanager
@@ -151,4 +181,5 @@ def _prepare(
         )
     plan = Plan(recipe, open_sources(configs), machine, replaces_contract=record.is_version_1)
     plan.statistics = record.pin_data(plan.data, plan.statistics)
+    resuming.continue_run(recipe, plan.stages, folder, machine.is_main)
     return Run(plan, folder, machine)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -48,6 +48,11 @@ def survey(config: SourceConfig, download_limit: float = math.inf) -> "Survey":
     from thinkworld_episodes.readers.detection import Survey
 
     return Survey(local_path(config.path, download_limit), detect=config.reader is None)
+
+
+def robots_among(configs: Sequence[SourceConfig]) -> list[SourceConfig]:
+    """Picks the datasets that a robot recorded, without indexing them. Videos and questions are not."""
+    return [config for config in configs if survey(config).holds_a_robot()]
 
 
 def _check_settings(config: SourceConfig, source_format: str) -> None:

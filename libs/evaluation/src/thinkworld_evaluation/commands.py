@@ -39,6 +39,19 @@ def source_configs(paths: Sequence[str] | None, **options: object) -> list[Sourc
         ) from error
 
 
+def training_configs(paths: Sequence[str] | None, **options: object) -> list[SourceConfig]:
+    """As `source_configs`, except that videos and questions beside a robot's recordings get no options."""
+    from thinkworld_episodes.hub import hub_dataset
+    from thinkworld_episodes.opening import robots_among
+
+    configs, plain = source_configs(paths, **options), source_configs(paths)
+    for config in configs:
+        hub_dataset(config.path)  # Refuses a wrong path before torch is imported.
+    if len(configs) < 2 or configs == plain or not (robots := robots_among(plain)):
+        return configs
+    return [config if bare in robots else bare for config, bare in zip(configs, plain, strict=True)]
+
+
 def evaluate(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint's folder, a run's folder or a hub id.")],
     data: Annotated[

@@ -19,6 +19,7 @@ from thinkworld_evaluation.closed_loop import evaluate_closed_loop
 from thinkworld_evaluation.config import ReportConfig
 from thinkworld_evaluation.hardware import Hardware, choose_device
 from thinkworld_evaluation.intervals import Measure
+from thinkworld_evaluation.keeping import best_validation, name_policy_for_lerobot
 from thinkworld_evaluation.metaworld import METAWORLD
 from thinkworld_evaluation.open_loop.checkpoints import score_robots
 from thinkworld_evaluation.reports.page import write_report
@@ -66,6 +67,8 @@ def conclude_run(
             "notes": list(notes),
             "stages": {name: _summarise(list(lines)) for name, lines in steps},
         }
+        if best := best_validation(run):
+            results["best"] = best.model_dump()
         measures: dict[str, Measure] = {}
         if "rl" in results["stages"]:
             before = run.model_after("vlm_sft") if "vlm_sft" in results["stages"] else recipe["init"]
@@ -109,6 +112,7 @@ def conclude_run(
                 results["open_loop"] = {robot.embodiment: robot.summary() for robot in replays.robots}
         run.write("measures", {"figures": measures})
         run.write("results", results)
+    name_policy_for_lerobot(run)
     write_report(run)
     return run.read("results")
 

@@ -95,6 +95,10 @@ class RunFolder:
         """Where a stage before the last one leaves its checkpoint."""
         return self.path / "stages" / stage
 
+    def kept(self, stage: str, step: int) -> Path:
+        """Where the model after a step is kept, on request or because the run went on from it."""
+        return self.checkpoints / f"{stage}-{step}"
+
     def model_after(self, stage: str) -> Path:
         """The checkpoint that a finished stage left, whether or not it was the last stage."""
         return self.after(stage) if self.after(stage).exists() else self.checkpoint

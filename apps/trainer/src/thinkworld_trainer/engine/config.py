@@ -30,7 +30,12 @@ class LoopConfig(Settings):
     """The fraction of the learning rate that a cosine decay leaves at the end. 1 is a constant rate."""
     validate_every: PositiveInt = 1000
     """In steps. The last step is always validated."""
+    keep_every: PositiveInt | None = None
+    """In steps. These are validated too, so that the objective can keep a copy of its model."""
     validation_batches: NonNegativeInt = 4
+
+    def keeps(self, step: int) -> bool:
+        return bool(self.keep_every and step % self.keep_every == 0 and step < self.steps)
 
     def lr_scale(self, step: int, first_step: int = 0) -> float:
         """Returns the factor on the learning rates at `step`, for a schedule that begins at `first_step`."""

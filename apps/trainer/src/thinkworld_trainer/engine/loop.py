@@ -60,7 +60,7 @@ def fit(
             overdue = time.monotonic() - saved > 60 * machine.config.save_minutes
             requests = machine.gather((bool(stop and stop.is_set()), overdue))
             stopping, overdue = map(any, zip(*requests, strict=True))
-            validating = step % config.validate_every == 0 or step == config.steps
+            validating = step % config.validate_every == 0 or step == config.steps or config.keeps(step)
 
             # A GPU's metrics are read a step late, so that it always has work queued.
             lag = 1 if on_gpu and not (stopping or overdue or validating) else 0

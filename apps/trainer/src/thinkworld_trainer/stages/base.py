@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from future_imagination import CachedTarget
 from thinkworld_episodes.sampling.corpus import Corpus
-from thinkworld_policy import AugmentationConfig, ThinkWorld
+from thinkworld_policy import AugmentationConfig, Manifest, ThinkWorld, save_model
 from thinkworld_policy.checkpoint.records import StageRecord
 from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
@@ -31,6 +32,21 @@ class StageConfig(LoopConfig):
     """The sources that the stage draws from, by the names that a run prints. By default all."""
 
 
+class AdaptingConfig(StageConfig):
+    """The settings of a stage that trains the VLM."""
+
+    lora_rank: PositiveInt | None = None
+    """Trains adapters on the language model in place of the VLM's own weights. They are merged at the end."""
+    lora_tokens: bool = True
+    """With LoRA, also trains the embeddings and logits of the motion, state and think tokens."""
+
+    def vlm_group(self, model: ThinkWorld, without_lora: list[torch.nn.Parameter]) -> ParameterGroup:
+        parameters = (
+            model.add_lora(self.lora_rank, tokens=self.lora_tokens) if self.lora_rank else without_lora
+        )
+        return ParameterGroup(parameters, self.learning_rate)
+
+
 Config = TypeVar("Config", bound=StageConfig)
 
 
@@ -47,6 +63,9 @@ class Stage(ABC, Generic[Config]):
     augmentation: AugmentationConfig
     machine: Machine
     seed: int
+    first_step: int = 0
+    """The steps that the stage had in the finished run that this one continues."""
+    on_validation: Callable[["Stage", int], Mapping[str, float]] | None = None
     model: ThinkWorld = field(init=False, repr=False)
     target: CachedTarget = field(init=False, repr=False)
     batches: BatchMaker = field(init=False, repr=False)
@@ -120,15 +139,22 @@ class Stage(ABC, Generic[Config]):
         return list(self._groups.values())
 
     def evaluate(self, step: int) -> Mapping[str, float]:
-        return {}
+        return self.on_validation(self, step) if self.on_validation else {}
 
     def end(self) -> None:
         """Leaves the model ready to be saved, with this stage in its history."""
         self.model.finish_training()
-        record = StageRecord(
-            stage=self.name, steps=self.config.steps, losses=self.loss_names, trained=(*self._groups,)
-        )
-        self.model.manifest = self.model.manifest.with_stage(record)
+        self.model.manifest = self.manifest_after(self.config.steps)
+
+    def save(self, step: int, folder: Path) -> None:
+        """Writes the checkpoint that ending after `step` would give, and leaves the training as it is."""
+        with self.model.as_finished(self.manifest_after(step)) as model:
+            save_model(model, folder)
+
+    def manifest_after(self, step: int) -> Manifest:
+        steps = step - self.first_step
+        record = StageRecord(stage=self.name, steps=steps, losses=self.loss_names, trained=(*self._groups,))
+        return self.model.manifest.with_stage(record)
 
     def review(self, metrics: list[dict[str, float]]) -> list[str]:
         """Returns what the user should know about the finished stage, from its steps' metrics."""

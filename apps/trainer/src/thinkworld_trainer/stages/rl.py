@@ -19,13 +19,13 @@ from thinkworld_policy.model.generation import scoring_turns
 from thinkworld_policy.processing.batch import Counts, Frame, Turns
 from thinkworld_policy.processing.loading import StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Split
-from thinkworld_trainer.stages.base import Stage, StageConfig
+from thinkworld_trainer.stages.base import AdaptingConfig, Stage
 
 _USELESS_SHARE = 0.9
 """With this share of flat groups or malformed candidates, the run says that RL had little to learn from."""
 
 
-class RlConfig(StageConfig):
+class RlConfig(AdaptingConfig):
     steps: NonNegativeInt = 2000
     learning_rate: PositiveFloat = 1e-6
     warmup: float = Field(0.025, ge=0, le=1)
@@ -120,8 +120,8 @@ class Rl(Stage[RlConfig]):
 
     def choose_parameters(self) -> dict[str, ParameterGroup]:
         if self.config.grpo.kl or self.config.frozen_scorer:
-            self._frozen = self.model.frozen_copy()
-        return {"vlm": ParameterGroup(self.model.language_parameters(), self.config.learning_rate)}
+            self._frozen = self.model.frozen_copy(share_weights=bool(self.config.lora_rank))
+        return {"vlm": self.config.vlm_group(self.model, self.model.language_parameters())}
 
     def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]:
         model, config, frozen = self.model, self.config, self._frozen

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from future_imagination import LossConfig
 from thinkworld_episodes import Embodiment, InputError, Mixture
 from thinkworld_episodes.plugins import Reference, resolve
-from thinkworld_policy import ThinkWorld, to_device
+from thinkworld_policy import Batch, Manifest, ThinkWorld, to_device
+from thinkworld_policy.model.vla import ForwardPass
 from thinkworld_policy.processing.batch import Counts
 from thinkworld_policy.processing.loading import EVERY_STEP, StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Settings, Split
-from thinkworld_trainer.stages.base import Stage, StageConfig
+from thinkworld_trainer.stages.base import AdaptingConfig, Stage, StageConfig
 
 
 class LossTerm(Settings):
@@ -30,7 +31,7 @@ class SupervisedConfig(StageConfig):
     """Further terms. Each is logged as `NAME_loss`."""
 
 
-class ImaginingConfig(SupervisedConfig):
+class ImaginingConfig(SupervisedConfig, AdaptingConfig):
     head_learning_rate: PositiveFloat = 1e-4
     future_weight: NonNegativeFloat = 3.0
     future_loss: LossConfig = LossConfig()
@@ -43,6 +44,12 @@ class VlmSftConfig(ImaginingConfig):
     """False learns no CoD, and imagines every future after an empty one."""
     train_vision: bool | None = None
     """By default the vision tower is trained only if the backbone began from scratch."""
+
+    @model_validator(mode="after")
+    def _lora_leaves_the_tower(self) -> Self:
+        if self.lora_rank and self.train_vision:
+            raise InputError("LoRA leaves the vision tower frozen: clear lora_rank or train_vision")
+        return self
 
 
 class ActionSftConfig(SupervisedConfig):
@@ -64,8 +71,7 @@ class PostTrainConfig(ImaginingConfig):
     final_rate: float = Field(0.1, ge=0, le=1)
     cod: bool = False
     """Goes on learning the CoD from every sample that has wrist poses."""
-    lora_rank: PositiveInt | None = None
-    """Trains adapters on the language model in place of the whole VLM. They are merged at the end."""
+    lora_tokens: bool = False
 
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -73,14 +79,13 @@ Config = TypeVar("Config", bound=SupervisedConfig)
 
 class Supervised(Stage[Config]):
     def check(self, model: ThinkWorld) -> list[str]:
-        if taken := self._own_losses.keys() & {"token", "future", "flow", "validation"}:
+        if taken := self._own_losses.keys() & {"token", "future", "flow", "distillation", "validation"}:
             raise InputError(f"The name {min(taken)} is taken: give that term of {self.name}.losses another.")
         return super().check(model)
 
     def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]:
         model, config = self.model, self.config
-        imagining = config if isinstance(config, ImaginingConfig) else VlmSftConfig()
-        weights = {"token_loss": 1.0, "future_loss": imagining.future_weight, "flow_loss": 1.0}
+        weights = {"future_loss": self._imagining.future_weight}
         weights |= {f"{name}_loss": term.weight for name, term in config.losses.items()}
         # Each term is a mean over its own count in the whole step, however that is split.
         counts = [batch.counts for batch in batches.streams["main"]]
@@ -88,13 +93,20 @@ class Supervised(Stage[Config]):
         for index, batch in enumerate(batches.streams["main"]):
             batch = to_device(batch, model.device)
             output = model(batch)
-            terms = model.compute_losses(batch, output, totals, self.target, imagining.future_loss)
+            terms = self.terms(batch, output, totals)
             for name, function in self._own_losses.items():
                 terms[f"{name}_loss"] = function(model, batch, output) * len(batch) / config.batch
-            loss = sum(
-                (weights[name] * term for name, term in terms.items()), torch.zeros((), device=model.device)
-            )
+            weighted = [weights.get(name, 1.0) * term for name, term in terms.items()]
+            loss = sum(weighted, torch.zeros((), device=model.device))
             yield MicroBatchLoss(loss, {**terms, "dropped": 0 if index else batches.dropped})
+
+    def terms(self, batch: Batch, output: ForwardPass, totals: Counts) -> dict[str, torch.Tensor]:
+        """Returns the stage's own losses, unweighted."""
+        return self.model.compute_losses(batch, output, totals, self.target, self._imagining.future_loss)
+
+    @cached_property
+    def _imagining(self) -> ImaginingConfig:
+        return self.config if isinstance(self.config, ImaginingConfig) else VlmSftConfig()
 
     @cached_property
     def _own_losses(self) -> dict[str, Any]:
@@ -126,14 +138,13 @@ class VlmSft(Supervised[VlmSftConfig]):
         train_vision = not model.manifest.pretrained if config.train_vision is None else config.train_vision
         vlm = model.vlm_parameters() if train_vision else model.language_parameters()
         return {
-            "vlm": ParameterGroup(vlm, config.learning_rate),
+            "vlm": config.vlm_group(model, vlm),
             "future_head": ParameterGroup(list(model.future_head.parameters()), config.head_learning_rate),
         }
 
-    def end(self) -> None:
-        super().end()
-        if self.teaches_cod:
-            self.model.manifest = self.model.manifest.model_copy(update={"thinks": True})
+    def manifest_after(self, step: int) -> Manifest:
+        thinks = self.model.manifest.thinks or self.teaches_cod
+        return super().manifest_after(step).model_copy(update={"thinks": thinks})
 
 
 class ExpertStage(Supervised[Config]):
@@ -149,10 +160,10 @@ class ExpertStage(Supervised[Config]):
             model.check_fits(robot)
         return super().check(model)
 
-    def end(self) -> None:
-        super().end()
-        acts_for = {robot.name for robot in self.robots} | set(self.model.manifest.acts_for)
-        self.model.manifest = self.model.manifest.model_copy(update={"acts_for": tuple(sorted(acts_for))})
+    def manifest_after(self, step: int) -> Manifest:
+        taught = [robot.name for robot in self.robots] if "expert" in self._groups else []
+        acts_for = tuple(sorted({*taught, *self.model.manifest.acts_for}))
+        return super().manifest_after(step).model_copy(update={"acts_for": acts_for})
 
 
 class ActionSft(ExpertStage[ActionSftConfig]):
@@ -199,9 +210,8 @@ class PostTrain(ExpertStage[PostTrainConfig]):
 
     def choose_parameters(self) -> dict[str, ParameterGroup]:
         model, config = self.model, self.config
-        vlm = model.add_lora(config.lora_rank) if config.lora_rank else model.vlm_parameters()
         groups = {
-            "vlm": ParameterGroup(vlm, config.learning_rate),
+            "vlm": config.vlm_group(model, model.vlm_parameters()),
             "expert": ParameterGroup(list(model.expert.parameters()), config.expert_learning_rate),
         }
         if self.has_video:

@@ -139,6 +139,16 @@ class Survey:
             paths = list(setups) if len(set(setups.values())) > 1 else []
         return [config.model_copy(update={"path": str(path)}) for path in paths] or [config]
 
+    def holds_a_robot(self) -> bool:
+        """Whether this may be a robot's recordings, and not plain video, questions or people's hand poses."""
+        if self._datasets:
+            return True
+        if self.egoverse:
+            return not all(name.startswith("human") for name in egoverse.members(self.egoverse))
+        if self.hdf5:
+            return _hdf5_class(self.hdf5) is not EgoDexReader
+        return not (self.has_videos or _question_files(self.path, strict=False))
+
     def reader(self, config: SourceConfig) -> Reader:
         path = self.path
         if config.reader is not None:

@@ -108,9 +108,10 @@ def held_out_action_error(
         acting.eval()
         for robot in robots:
             own = [selection for selection in selections if selection.source.embodiment.name == robot]
-            policy, statistics = Policy(acting, robot, graphs=False), model.manifest.statistics[robot]
-            with model.autocast():
-                ratios.append(score_policy(policy, own, statistics, max_chunks=max_chunks, quiet=True).ratio)
+            # A prefetch could still be running when training goes on.
+            policy = Policy(acting, robot, graphs=False, prefetch=False)
+            statistics = model.manifest.statistics[robot]
+            ratios.append(score_policy(policy, own, statistics, max_chunks=max_chunks, quiet=True).ratio)
     finally:
         for module, training in modes.items():
             module.training = training

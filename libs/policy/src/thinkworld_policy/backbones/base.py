@@ -1,7 +1,8 @@
 """What the backbones share: a decoder loop over transformers' layers, with explicit positions and masks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -345,6 +346,18 @@ class Backbone(nn.Module, ABC):
         while self._originals:
             weight, original = self._originals.pop()
             weight.data = original.to(weight.device)
+
+    @contextmanager
+    def unrounded(self) -> Iterator[None]:
+        """Gives the rounded matrices their originals for a while, on the host, so that they can be saved."""
+        rounded = [(weight, weight.data) for weight, _ in self._originals]
+        try:
+            for weight, original in self._originals:
+                weight.data = original
+            yield
+        finally:
+            for weight, data in rounded:
+                weight.data = data
 
     def compile(self, *args: Any, **options: Any) -> None:
         """Compiles one layer, which serves them all, with `torch.compile`'s arguments."""

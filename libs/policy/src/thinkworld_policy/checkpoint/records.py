@@ -27,7 +27,7 @@ class StageRecord(_Record):
     steps: NonNegativeInt
     losses: tuple[str, ...]
     """Such as "token", "future", "flow" and "grpo"."""
-    trained: tuple[Literal["vlm", "future_head", "expert"], ...]
+    trained: tuple[Literal["vlm", "future_head", "expert", "student"], ...]
     """The parts whose weights the stage changed."""
 
 

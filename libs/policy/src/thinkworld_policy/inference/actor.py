@@ -86,7 +86,7 @@ class Actor:
             # A small model on a CPU spends its time dispatching, and inference mode has less of that to do.
             modes.enter_context(torch.inference_mode(self._device.type == "cpu"))
             modes.enter_context(torch.no_grad())
-            modes.enter_context(torch.autocast(self._device.type, enabled=False))
+            modes.enter_context(self.model.autocast())  # On only for a model that is being trained in BF16.
             if self._cuda:
                 # On one stream, a call runs after the background's work without waiting for it on the host.
                 modes.enter_context(torch.cuda.device(self._device))

@@ -1,10 +1,11 @@
 """The composed model: a VLM that writes CoDs, a head that imagines the future, and an expert that acts."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from thinkworld_episodes import Embodiment, InputError
 from thinkworld_policy.backbones.attention import KVCache
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.checkpoint.manifest import Manifest
+from thinkworld_policy.model.lora import Lora
 from thinkworld_policy.processing.batch import Batch, Counts, Frame, Prompts, Turns, to_device
 from thinkworld_policy.processing.processor import Processor
 from thinkworld_policy.processing.vocabulary import Vocabulary
@@ -81,7 +83,7 @@ class ThinkWorld(nn.Module):
         super().__init__()
         self.backbone, self.expert, self._head = backbone, expert, future_head
         self._tokenizers = vocabulary, motion_tokenizer
-        self._lora: list[Any] = []  # In a list, so that peft's wrapper does not become a submodule.
+        self._lora: Lora | None = None
         self.manifest = manifest
         self.bf16 = False
         """Run the backbone and the head in BF16 over their FP32 weights. The expert stays in FP32."""
@@ -176,14 +178,22 @@ class ThinkWorld(nn.Module):
             mean = future_loss(output.imagined, target(batch.futures), config=future_config)
             losses["future_loss"] = counts.futures / totals.futures * mean
         if counts.action_entries:
-            cache = output.cache
-            noise, time = to_device(tuple(self.expert.draw(batch.seeds, batch.actions.shape[1])), self.device)
-            mean = self.expert.loss(
-                cache.keys, cache.values, batch.actions, batch.action_mask, batch.prompts.mask,
-                noise=noise, time=time, layout=batch.layout,
-            )  # fmt: skip
-            losses["flow_loss"] = counts.action_entries / totals.action_entries * mean
+            losses["flow_loss"] = self._action_loss(self.expert.loss, batch, output, totals)
         return losses
+
+    def distillation_loss(self, batch: Batch, output: ForwardPass, totals: Counts | None = None) -> Tensor:
+        """Computes the loss of the student from `expert.add_student`. The arguments are `compute_losses`'s."""
+        return self._action_loss(self.expert.distillation_loss, batch, output, totals or batch.counts)
+
+    def _action_loss(
+        self, loss: Callable[..., Tensor], batch: Batch, output: ForwardPass, totals: Counts
+    ) -> Tensor:
+        noise, time = to_device(tuple(self.expert.draw(batch.seeds, batch.actions.shape[1])), self.device)
+        mean = loss(
+            output.cache.keys, output.cache.values, batch.actions, batch.action_mask, batch.prompts.mask,
+            noise=noise, time=time, layout=batch.layout,
+        )  # fmt: skip
+        return batch.counts.action_entries / totals.action_entries * mean
 
     @torch.no_grad()
     def sample_actions(self, prompts: Prompts, mask: Tensor, noise: Tensor | None = None) -> Tensor:
@@ -361,23 +371,36 @@ class ThinkWorld(nn.Module):
         self.backbone.restore_frozen()
         self.merge_lora()
 
-    def add_lora(self, rank: int) -> list[nn.Parameter]:
-        """Adds LoRA adapters to the language model's linear layers, and returns their parameters. It needs peft."""
-        from peft import LoraConfig, get_peft_model  # Slow to import.
+    @contextmanager
+    def as_finished(self, manifest: Manifest) -> Iterator[Self]:
+        """Yields, for `save_model` alone, what `finish_training` would make. Training goes on unchanged after it."""
+        finished = copy.copy(self)
+        finished.manifest = manifest
+        with self.backbone.unrounded(), self._lora.merged() if self._lora else nullcontext():
+            yield finished
 
-        language = self.backbone.language
-        config = LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")
-        self._lora.append(get_peft_model(language, config))
-        return [parameter for name, parameter in language.named_parameters() if "lora_" in name]
+    def add_lora(self, rank: int, *, tokens: bool = False) -> list[nn.Parameter]:
+        """Adds LoRA adapters to the language model's linear layers, and returns their parameters. It needs peft.
+
+        With `tokens`, the embeddings and logits of the motion, state and think tokens are trained too.
+        """
+        self._lora = Lora(self.backbone, rank, self.processor.vocabulary.added if tokens else ())
+        return self._lora.parameters()
 
     def merge_lora(self) -> None:
         """Adds the adapters into the weights and removes them. Without adapters it does nothing."""
         if self._lora:
-            self._lora.pop().merge_and_unload()
+            self._lora.merge()
+            self._lora = None
 
-    def frozen_copy(self) -> Self:
-        """Copies the language model, as RL's reference. The other parts are shared, and become frozen here too."""
+    def frozen_copy(self, *, share_weights: bool = False) -> Self:
+        """Copies the language model, as RL's reference. The other parts are shared, and become frozen here too.
+
+        Before `add_lora`, pass `share_weights`: adapters leave the weights as they are, so the copy takes no memory.
+        """
         shared = [self.processor, self._tokenizers, self.expert, self._head, *self.backbone.vision]
+        if share_weights:
+            shared += self.backbone.parameters()
         return copy.deepcopy(self, {id(part): part for part in shared}).requires_grad_(False)
 
 

@@ -30,6 +30,8 @@ class Vocabulary:
         self.think, self.end_think = self.id("<think>"), self.id("</think>")
         self.states = range(self.id("<state_0>"), self.id("<state_0>") + STATE_BINS)
         self.motions = range(self.id("<motion_0>"), self.id("<motion_0>") + motion_tokens)
+        self.added = [self.id(name) for name in names]
+        """The ids of those tags and tokens, which a pretrained backbone has not learnt."""
         self._plain = Tokenizer.from_str(json.dumps(json.loads(tokenizer.to_str()) | {"added_tokens": []}))
         self._plain.no_truncation()
         self._plain.no_padding()
