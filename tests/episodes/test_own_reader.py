@@ -91,7 +91,7 @@ def test_a_reader_may_leave_its_videos_to_the_library(make, tmp_path):
                 )
 
     source = open_source(SourceConfig(path=make.video(tmp_path / "long.mp4", range(30)), reader=Halves))
-    assert make.number(source.sample(1, 2).future) == 27
+    assert (make.number(source.sample(1, 2).future), source.image_reader) == (27, None)
 
 
 @pytest.mark.parametrize("name", ["run.bag", "run/run_0.mcap", "run/run_0.db3"])

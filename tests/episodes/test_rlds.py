@@ -222,6 +222,13 @@ def test_public_datasets_get_their_preset(make, tmp_path, name):
     np.testing.assert_allclose(sample.wrists.poses[0, 0], [*XYZ, 0, 0, HALF, HALF], atol=1e-6)
 
 
+def test_a_dictionary_of_actions_is_joined_without_a_preset(make, tmp_path):
+    episode = public(make, "bridge", **{"action/terminate_episode": np.zeros((17, 1), "f4")})
+    source = open_source(SourceConfig(path=rlds(tmp_path, "toto", [episode]), fps=5))
+    assert source.embodiment.action_names[:2] == ("open_gripper_0", "rotation_delta_0")
+    assert (source.sample(0, 0).actions[0].tolist(), source.embodiment.hands) == ([6, 3, 4, 5, 0, 1, 2], 1)
+
+
 def test_droid_uses_any_wording_and_skips_its_failures(make, tmp_path):
     texts = {"language_instruction": [b""] * 17, "language_instruction_2": [b"wipe"] * 17}
     episodes = [

@@ -209,11 +209,13 @@ def _latest_versions(folders: Sequence[Path]) -> list[Path]:
 
 
 def _is_zipped_buffer(path: Path) -> bool:
+    if path.name.endswith(".zarr.zip"):
+        return True
     try:
         with zipfile.ZipFile(path) as archive:
             return folder_in_zip(archive.namelist()) is not None
     except (OSError, zipfile.BadZipFile):
-        return path.name.endswith(".zarr.zip")  # Its reader names the damage.
+        return False
 
 
 def _hdf5_class(files: Sequence[Path]) -> Hdf5Class | None:

@@ -39,6 +39,8 @@ class ForeignReader:
             raise InputError(
                 f"The reader {self._name} gives {self.contents.fps} fps: give a positive rate, or None."
             )
+        if hasattr(self._reader, "read_images"):
+            self.read_images = self._checked_images
 
     def files(self) -> list[str | Path]:
         """Editing the reader makes its index stale too. In a notebook, only its methods' text shows that."""
@@ -83,7 +85,7 @@ class ForeignReader:
         columns = as_columns({key: episode.columns[key] for key in keys}, length, self.contents)
         return replace(episode, length=length, clips=clips, texts=texts, columns=columns)
 
-    def read_images(self, clip: Clip, rows: Sequence[int]) -> list[Image]:
+    def _checked_images(self, clip: Clip, rows: Sequence[int]) -> list[Image]:
         # Copies, since a reader may give views of a buffer that it uses again.
         images = [np.array(image) for image in self._reader.read_images(clip, rows)]
         if len(images) != len(rows) or any(i.dtype != np.uint8 or i.shape[2:] != (3,) for i in images):

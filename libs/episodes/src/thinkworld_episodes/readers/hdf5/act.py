@@ -36,7 +36,9 @@ class ActReader(Hdf5Reader):
                     break
         else:
             raise InputError(f"{path} has ACT's layout, but no file has images in `observations/images`.")
-        self._keys = {key.rpartition("/")[2]: key for key in cameras}
+        # Forks keep depth images of the same names in a group beside `images`.
+        colour = [key for key in cameras if key.startswith("observations/images/")] or list(cameras)
+        self._keys = {key.rpartition("/")[2]: key for key in colour}
         sizes = {camera: cameras[key] for camera, key in self._keys.items()}
         # ACT's loader appends a mobile base's velocities to the arms' commands.
         actions = joined_columns(["action", "base_action"], columns)

@@ -24,6 +24,7 @@ from thinkworld_episodes.readers.rlds.shards import SHARD_TYPES
 from thinkworld_episodes.types import Image
 
 SHARD_NAME = re.compile(r".*-(?P<split>\w+)\.(?P<type>tfrecord|array_record)-(?P<number>\d+)(-of-\d+)?")
+STATE_KEYS = ("observation/state", "observation/proprio", "observation/robot_state")
 # The last part of a feature's path, best first. DROID has up to three wordings, any of which may be blank.
 INSTRUCTION_NAMES = (
     "language_instruction",
@@ -79,8 +80,11 @@ class RldsReader:
             for key, feature in self._steps.items()
             if feature.kind == "numbers" and len(feature.shape) < 3 and min(feature.shape, default=1) > 0
         }
-        state = joined_columns(["observation/state"], columns)
-        self.contents = Contents("rlds", None, sizes, columns, info.name, state=state)
+        state = joined_columns([key for key in STATE_KEYS if key in columns][:1], columns)
+        parts = [key for key in columns if key.startswith("action/") and "terminate" not in key]
+        self.contents = Contents(
+            "rlds", None, sizes, columns, info.name, state, joined_columns(parts, columns)
+        )
         features = {f"steps/{key}": feature for key, feature in self._steps.items()} | episode_features
         self._instructions = {
             key: feature

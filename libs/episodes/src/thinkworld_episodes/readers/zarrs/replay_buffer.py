@@ -2,8 +2,9 @@
 
 import math
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -37,35 +38,37 @@ STATE_KEYS = ("agent_pos", "state", "robot_eef_pose")
 BLOCK_ROWS = 20_000
 
 
-def folder_in_zip(names: Sequence[str]) -> str | None:
+def folder_in_zip(names: Iterable[str]) -> str | None:
     """Gives the folder within a zip file that holds a replay buffer, which may be its root, or None."""
-    markers = [f"{ENDS}/{file}" for file in ARRAY_FILES]
-    for name in names:
-        for marker in markers:
-            if name.endswith(marker) and not name.startswith("__MACOSX"):
-                return name.removesuffix(marker)
-    return None
+    markers = tuple(f"{ENDS}/{file}" for file in ARRAY_FILES)
+    found = [name for name in names if name.endswith(markers) and not name.startswith("__MACOSX")]
+    return min(found).rpartition(ENDS)[0] if found else None
 
 
 class _Store:
-    """An open folder or zip file."""
+    """An open folder, or the folder `prefix` of an open zip file. Without a prefix, that folder is looked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, prefix: str | None = None) -> None:
         from zarr.storage import ZipStore
 
         self._path, self._arrays = path, dict[str, Any]()
         self._zip = None if path.is_dir() else ZipStore(path, mode="r")
-        self._prefix, self._names = "", set[str]()
-        if self._zip is not None:
-            with zipfile.ZipFile(path) as archive:
-                self._prefix, self._names = folder_in_zip(archive.namelist()) or "", set(archive.namelist())
+        if prefix is None and self._zip is not None:
+            prefix = folder_in_zip(self._names)
+        self.prefix = prefix or ""
+
+    @cached_property
+    def _names(self) -> set[str]:
+        """A zip file's entries. There may be a million, so workers, which only read chunks, never list them."""
+        with zipfile.ZipFile(self._path) as archive:
+            return set(archive.namelist())
 
     def close(self) -> None:
         if self._zip is not None and self._arrays:
             self._zip.close()
 
     def has(self, name: str) -> bool:
-        return (self._path / name).is_file() if self._zip is None else self._prefix + name in self._names
+        return (self._path / name).is_file() if self._zip is None else self.prefix + name in self._names
 
     def data_keys(self) -> list[str]:
         """Names the arrays under `data`."""
@@ -76,13 +79,13 @@ class _Store:
                 for folder in folders
                 if _is_array(Path(folder))
             ]
-        data = f"{self._prefix}data/"
+        data = f"{self.prefix}data/"
         parts = (name.removeprefix(data).rpartition("/") for name in self._names if name.startswith(data))
         return sorted(key for key, _, file in parts if key and file in ARRAY_FILES)
 
     def array(self, key: str) -> Any:
         if key not in self._arrays:
-            self._arrays[key] = open_zarr(self._path if self._zip is None else self._zip, self._prefix + key)
+            self._arrays[key] = open_zarr(self._path if self._zip is None else self._zip, self.prefix + key)
         return self._arrays[key]
 
     def lacks_chunks(self, key: str, start: int, stop: int) -> bool:
@@ -113,6 +116,7 @@ class ReplayBufferReader:
         self._scales: dict[str, float] = {}
         try:
             with closing(_Store(path)) as store:
+                self._prefix = store.prefix
                 self._ends = [0, *np.ravel(store.array(ENDS)[:]).astype(int).tolist()]
                 for key in store.data_keys():
                     array = store.array(f"data/{key}")
@@ -150,7 +154,7 @@ class ReplayBufferReader:
 
     def scan(self, columns: Sequence[str], cameras: Sequence[str]) -> Iterator[Episode | Problem]:
         keys = {*columns, "timestamp"} if self.contents.fps else set(columns)
-        with closing(_Store(self._path)) as store:
+        with closing(_Store(self._path, self._prefix)) as store:
             for key in columns:
                 if store.lacks_chunks(f"data/{key}", 0, self._ends[-1]):
                     yield Problem(
@@ -198,7 +202,8 @@ class ReplayBufferReader:
 
     def read_images(self, clip: Clip, rows: Sequence[int]) -> list[Image]:
         try:
-            array = held("media", (self, self._path), lambda: _Store(self._path)).array(f"data/{clip.key}")
+            store = held("media", (self, self._path), lambda: _Store(self._path, self._prefix))
+            array = store.array(f"data/{clip.key}")
             frames, scale = array.oindex[list(rows)], self._scales[clip.key]
         except (*ZARR_FAULTS, zipfile.BadZipFile) as error:
             raise OSError(str(error)) from error
