@@ -3,8 +3,8 @@
     python benchmarks/readers.py [--toy]
 
 Times are CPU time, with the files in the page cache. A sample has its history and its future frame, and is drawn
-independently of the one before. Each dataset is measured in a new process, so that its memory is its own. A reader may be
-twice as slow at the large size as at the small one: `ratio` is that allowance over the worst reader's slowdown.
+independently of the one before. Each dataset is measured in a new process, so that its memory is its own. A reader
+may be twice as slow at the large size as at the small one: `ratio` is that allowance over the worst slowdown.
 """
 
 import argparse

@@ -99,6 +99,12 @@ def test_missing_chunks_are_not_read_as_black(tmp_path, arrays):
     assert "episode 2" in report.skipped
 
 
+def test_a_damaged_chunk_costs_only_its_own_episode(tmp_path, arrays):
+    path = buffer(tmp_path / "a.zarr", arrays)
+    (path / "data/action/3.0").write_bytes(b"not compressed")
+    assert open_source(SourceConfig(path=path, fps=10)).episode_names == ("episode 0",)
+
+
 def test_pickled_arrays_and_broken_archives_are_refused(tmp_path, arrays):
     path = buffer(tmp_path / "a.zarr", arrays)
     file = path / "meta/episode_ends/.zarray"

@@ -50,7 +50,7 @@ def described(values):
     return {"text": {}}
 
 
-def rlds(root, name, episodes, split="train", per_shard=2, container="tfrecord"):
+def rlds(root, name, episodes, split="train", per_shard=2, container="tfrecord", options="group_size:1"):
     root.mkdir(parents=True, exist_ok=True)
     shards = [episodes[start : start + per_shard] for start in range(0, len(episodes), per_shard)]
     for number, shard in enumerate(shards):
@@ -59,7 +59,7 @@ def rlds(root, name, episodes, split="train", per_shard=2, container="tfrecord")
             writer = RecordWriter(path.open("wb"))
         else:
             module = pytest.importorskip("array_record.python.array_record_module")
-            writer = module.ArrayRecordWriter(str(path), "group_size:1")
+            writer = module.ArrayRecordWriter(str(path), options)
         for steps in shard:
             writer.write(example({k if "metadata" in k else f"steps/{k}": v for k, v in steps.items()}))
         writer.close()
@@ -110,9 +110,20 @@ def test_every_way_to_name_a_dataset_gives_the_same_samples(make, mine):
     assert (shard.episode_names, shard.problems) == (("episode 2", "episode 3"), [])
 
 
-def test_array_record_shards(make, tmp_path):
-    rlds(tmp_path, "mine", [steps(make, 100 * number) for number in range(3)], container="array_record")
-    check(make, open_source(SourceConfig(path=tmp_path, fps=4)), 1, 100)
+@pytest.mark.parametrize(
+    "options", ["group_size:1", "group_size:2,brotli", "group_size:1,snappy", "group_size:1,uncompressed"]
+)
+def test_array_record_shards_as_their_own_library_writes_them(make, tmp_path, options):
+    """The noise makes each record span several of the file's blocks."""
+    noise = np.random.default_rng(0).random((4, 12, 3000), "f4")
+    episodes = [steps(make, 100 * number) | {"noise": noise[number]} for number in range(4)]
+    rlds(tmp_path, "mine", episodes, per_shard=4, container="array_record", options=options)
+    source = open_source(SourceConfig(path=tmp_path, fps=4))
+    assert (source.episodes, source.problems) == (4, [])
+    check(make, source, 3, 300)
+    (shard,) = tmp_path.glob("*.array_record-*")
+    shard.write_bytes(shard.read_bytes()[:330_000])
+    assert list(inspect_source(SourceConfig(path=tmp_path, fps=4)).skipped) == ["episode 2", "episode 3"]
 
 
 def test_the_rate_and_another_split_are_asked_for_by_name(make, mine, tmp_path):

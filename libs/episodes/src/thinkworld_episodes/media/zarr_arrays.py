@@ -1,16 +1,15 @@
 """Opens Zarr arrays, with the image codecs that robot datasets use and without pickle."""
 
-import json
-import re
-import warnings
+import zlib
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
+from zipfile import BadZipFile
 
 from thinkworld_episodes.errors import InputError
 
-# What Zarr and its codecs raise for damaged metadata or chunks. They share no base class.
-ZARR_FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError)
+# What Zarr, its stores and its codecs raise for damaged metadata or chunks. They share no base class.
+ZARR_FAULTS = (OSError, ValueError, LookupError, TypeError, RuntimeError, EOFError, BadZipFile, zlib.error)
 
 
 def open_zarr(store: Any, key: str = "") -> Any:
@@ -21,29 +20,24 @@ def open_zarr(store: Any, key: str = "") -> Any:
     """
     import zarr
 
-    with warnings.catch_warnings():
-        # Zarr warns that the variable-length bytes which EgoVerse uses are not yet in its specification.
-        warnings.simplefilter("ignore")
-        try:
-            array = zarr.open_array(store, path=key, mode="r")
-        except ValueError as error:
-            _refuse_pickle(str(error), key or store)
-            if "imagecodecs_" not in str(error):
-                raise
-            if not _register_image_codecs():
-                raise InputError(
-                    f"{key} is compressed with JPEG XL or another image codec:"
-                    " install thinkworld-episodes[image-codecs]."
-                ) from None
-            array = zarr.open_array(store, path=key, mode="r")
-        description = array.metadata.to_dict()
-    codecs = [description.get(part) for part in ("filters", "compressor", "codecs")]
-    _refuse_pickle(json.dumps(codecs, default=repr), key or store)
+    try:
+        array = zarr.open_array(store, path=key, mode="r")
+    except ValueError as error:
+        _refuse_pickle(str(error), key or store)
+        if "imagecodecs_" not in str(error):
+            raise
+        if not _register_image_codecs():
+            raise InputError(
+                f"{key} is compressed with JPEG XL or another image codec: install thinkworld-episodes[image-codecs]."
+            ) from None
+        array = zarr.open_array(store, path=key, mode="r")
+    _refuse_pickle(repr([array.filters, array.compressors]), key or store)
     return array
 
 
 def _refuse_pickle(codecs: str, name: object) -> None:
-    if re.search(r"""['".]pickle['"]""", codecs):
+    """`codecs` is Zarr's complaint about them, or their own description."""
+    if "'pickle'" in codecs or "Pickle(" in codecs:
         raise InputError(f"{name} holds pickled objects, which could run code: store plain arrays.")
 
 

@@ -53,7 +53,7 @@ class Example:
             raise OSError(f"{key} does not hold numbers")
         values, position = [], 0
         while position < len(data):
-            value, position = _varint(data, position)
+            value, position = varint(data, position)
             values.append(value)
         return np.array(values, np.uint64).view(np.int64)
 
@@ -61,12 +61,12 @@ class Example:
         """Yields the number and the span of each field of a message."""
         position, end = message
         while position < end:
-            tag, start = _varint(self._record, position)
+            tag, start = varint(self._record, position)
             match tag & 7:
                 case 0:
-                    position = _varint(self._record, start)[1]
+                    position = varint(self._record, start)[1]
                 case 2:
-                    size, start = _varint(self._record, start)
+                    size, start = varint(self._record, start)
                     position = start + size
                 case 5:
                     position = start + 4
@@ -77,11 +77,11 @@ class Example:
             yield tag >> 3, (start, position)
 
 
-def _varint(data: bytes, position: int) -> tuple[int, int]:
+def varint(data: bytes, position: int) -> tuple[int, int]:
     """Gives the integer at a position, and the position after it."""
     value = 0
     for index, byte in enumerate(data[position : position + 10]):
         value |= (byte & 127) << (7 * index)
         if byte < 128:
             return value % 2**64, position + index + 1
-    raise OSError("the record is not a tf.train.Example")
+    raise OSError("an integer is cut short")

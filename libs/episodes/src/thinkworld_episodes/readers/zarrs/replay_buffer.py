@@ -103,6 +103,18 @@ def _is_array(folder: Path) -> bool:
     )
 
 
+def _read_block(store: _Store, keys: Iterable[str], start: int, stop: int) -> tuple[dict[str, Any], int]:
+    """Gives an episode's rows of each column, and later rows too unless those are damaged, and where they end."""
+
+    def read(end: int) -> tuple[dict[str, Any], int]:
+        return {key: store.array(f"data/{key}")[start:end] for key in keys}, end
+
+    try:
+        return read(stop + BLOCK_ROWS)
+    except ZARR_FAULTS:
+        return read(stop)
+
+
 class ReplayBufferReader:
     """Reads a `.zarr` folder or a zip file of one. Only a buffer with a `timestamp` array states its rate.
 
@@ -130,7 +142,7 @@ class ReplayBufferReader:
                 rate = self._rate(store) if "timestamp" in columns else None
         except InputError:
             raise
-        except (*ZARR_FAULTS, zipfile.BadZipFile) as error:
+        except ZARR_FAULTS as error:
             raise InputError(f"{path} is not a whole replay buffer ({error}): download it again.") from None
         if any(stop < start for start, stop in pairwise(self._ends)):
             raise InputError(f"{path}: {ENDS} must not decrease. Write the buffer again.")
@@ -165,8 +177,8 @@ class ReplayBufferReader:
                 name = f"episode {number}"
                 try:
                     if stop > last or not block:
-                        block = {key: store.array(f"data/{key}")[start : stop + BLOCK_ROWS] for key in keys}
-                        first, last = start, stop + BLOCK_ROWS
+                        block, last = _read_block(store, keys, start, stop)
+                        first = start
                     rows = {key: values[start - first : stop - first] for key, values in block.items()}
                     yield from self._episode(store, number, start, stop, rows, cameras)
                 except Unusable as fault:
@@ -205,6 +217,6 @@ class ReplayBufferReader:
             store = held("media", (self, self._path), lambda: _Store(self._path, self._prefix))
             array = store.array(f"data/{clip.key}")
             frames, scale = array.oindex[list(rows)], self._scales[clip.key]
-        except (*ZARR_FAULTS, zipfile.BadZipFile) as error:
+        except ZARR_FAULTS as error:
             raise OSError(str(error)) from error
         return [stills.from_pixels(frame if scale == 1 else frame * scale) for frame in frames]
