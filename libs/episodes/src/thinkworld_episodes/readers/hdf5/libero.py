@@ -68,6 +68,7 @@ class LiberoReader(DemoReader):
                     is_upright = as_text(file["data"].attrs.get("macros_image_convention", "")) == "opencv"
                     stated[name] = "upright" if is_upright else "upside_down"
                 elif demo_names(file):
+                    measured[name] = None  # Stays so if a frame is damaged.
                     measured[name] = measure_orientation(file, self._camera_keys.get(MAIN_CAMERA, ""))
         # Cosmos Policy's script, the only one to write JPEG frames, sets them upright. OpenVLA's does not.
         usual: Orientation = (
