@@ -122,7 +122,7 @@ class Ours:
             import_module(module)
         start = _clock(cell.device)
         with open_run(recipe, self._run) as run:
-            run._train_stages(0)
+            run.train()
             seconds = _clock(cell.device) - start
         stages = {stage.name: stage.config.steps for stage in run.plan.stages}
         return {"seconds": seconds, "steps": sum(stages.values()), "stages": stages}
