@@ -79,7 +79,7 @@ def with_steps(expert: ActionExpert, steps: int) -> ActionExpert:
 
 @torch.no_grad()
 def make_input(model: ThinkWorld, name: str, robot: str, frames: int, calls: int) -> Input:
-    rng, count = np.random.default_rng(0), frames + calls + 1
+    rng, count = np.random.default_rng(0), frames + calls + 2
     stream = [replace(sample(robot, 0, rng).observation, time=i * IDLE) for i in range(count)]
     stream[-1] = replace(stream[-1], instruction=NEW_INSTRUCTION)
     case = Input(name, model.manifest.embodiments[robot], frames, stream, {})
@@ -303,18 +303,16 @@ class Bench:
 def parse() -> argparse.Namespace:
     parser = arguments(__doc__, shrink=2)
     parser.add_argument("--peer", type=Path, help="a folder that holds the lerobot package")
-    parser.add_argument("--calls", type=int, help="timed in each row: by default 12 on a GPU and 3 on a CPU")
+    parser.add_argument(
+        "--calls", type=int, help="timed in each row, and one more in ours: 12 on a GPU, 2 on a CPU"
+    )
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="beside those of the ratio")
     parser.add_argument("--seconds", type=float, default=np.inf, help="begin no row after this long")
     parser.add_argument("--profile", action="store_true", help="on a GPU, list a call's slowest kernels")
-    if not any("--toy" in action.option_strings for action in parser._actions):
-        parser.add_argument(
-            "--toy", action="store_true", help="a size that takes seconds, to check the script"
-        )
     options = parser.parse_args()
-    options.calls = options.calls or (12 if options.device.type == "cuda" else 3)
+    options.calls = options.calls or (12 if options.device.type == "cuda" else 2)
     if options.toy:
-        options.shrink, options.calls = 8, 2
+        options.calls = 1
     return options
 
 

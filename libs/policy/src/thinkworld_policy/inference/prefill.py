@@ -1,5 +1,7 @@
 """Prefills the rest of a causal prompt whose first tokens' keys and values are known."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -30,22 +32,39 @@ def prefill_after(
     Returns:
         Each layer's keys, and each layer's values, `[1, room + tokens, kv_width]`, padded on the right.
     """
-    room, tokens = past.shape[2], inputs.shape[1]
-    index = torch.arange(room + tokens, device=past.device)
-    query_order = (index - known).clamp(0, tokens - 1)
-    key_order = torch.where(index < known, index, room + query_order)
-    new = known + index[:tokens]
+    table, run = rotation(backbone.angles(positions)), backbone.fused(_layer)
+    *layers, last = backbone.language.layers
+    (hidden, *levels), keys, values = inputs.unbind(), [], []
+    for index, layer in enumerate(layers):
+        hidden, key, value = run(type(backbone), layer, hidden, table, past[0, index], past[1, index], known)
+        if index < len(levels):
+            hidden = hidden + levels[index]
+        keys.append(key)
+        values.append(value)
+    _, key, value = backbone.before_attention(last, hidden, table)
+    return [*keys, _joined(past[0, -1], known, key)], [*values, _joined(past[1, -1], known, value)]
 
-    table = rotation(backbone.angles(positions))
-    layers, hidden, keys, values = backbone.language.layers, inputs[0], [], []
-    for level, (layer, past_key, past_value) in enumerate(zip(layers, *past, strict=True), start=1):
-        query, key, value = backbone.fused(backbone.before_attention)(layer, hidden, table)
-        keys.append(torch.cat([past_key, key]).index_select(0, key_order)[None])
-        values.append(torch.cat([past_value, value]).index_select(0, key_order)[None])
-        if level == len(layers):
-            break
-        attended = attend(query.index_select(0, query_order)[None], keys[-1], values[-1], None)
-        hidden = backbone.fused(backbone.after_attention)(layer, hidden, attended[0].index_select(0, new))
-        if level < len(inputs):
-            hidden = hidden + inputs[level]
-    return keys, values
+
+def _layer(
+    backbone: type[Backbone],
+    layer: Any,
+    hidden: Tensor,
+    table: Tensor,
+    past_key: Tensor,
+    past_value: Tensor,
+    known: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = backbone.before_attention(layer, hidden, table)
+    key, value = _joined(past_key, known, key), _joined(past_value, known, value)
+    index = torch.arange(key.shape[1], device=key.device)
+    query = query.index_select(0, (index - known).clamp(0, len(hidden) - 1))
+    attended = attend(query[None], key, value, None)[0].index_select(0, known + index[: len(hidden)])
+    return backbone.after_attention(layer, hidden, attended), key, value
+
+
+def _joined(past: Tensor, known: Tensor, new: Tensor) -> Tensor:
+    """The first `known` rows of `past`, then `new`, then padding: `[1, len(past) + len(new), kv_width]`."""
+    both = torch.cat([past, new])
+    index = torch.arange(len(both), device=both.device)
+    order = torch.where(index < known, index, index - known + len(past))
+    return both.index_select(0, order.clamp(max=len(both) - 1))[None]
