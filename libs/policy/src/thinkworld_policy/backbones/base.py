@@ -364,6 +364,10 @@ class Backbone(nn.Module, ABC):
         self._compile = partial(torch.compile, *args, **options)
         self._compiled.clear()
 
+    @property
+    def is_compiled(self) -> bool:
+        return self._compile is not None
+
     def fused(self, function: Layer) -> Layer:
         """Returns the function, compiled if `compile` was called."""
         if self._compile and function not in self._compiled:

@@ -7,6 +7,7 @@ from thinkworld_episodes import Mixture
 from thinkworld_episodes.sampling.windows import Split
 from thinkworld_policy.processing.augmentation import AugmentationConfig
 from thinkworld_policy.processing.batch import Batch, Example, collate
+from thinkworld_policy.processing.micro_batches import MemoryLimit, group_examples
 from thinkworld_policy.processing.processor import Processor, TooLongError
 
 _ATTEMPTS = 50
@@ -52,7 +53,7 @@ class BatchMaker:
     streams: Mapping[Split, Sequence[Stream]]
     processor: Processor
     action_width: int
-    micro_batch: int
+    micro_batch: int | MemoryLimit
     rank: int = 0
     world_size: int = 1
 
@@ -67,9 +68,8 @@ class BatchMaker:
         return made
 
     def micro_batches(self, examples: Sequence[Example]) -> list[Batch]:
-        """Collates a step's examples, longest first: with like lengths together, little is padded."""
-        examples, size = sorted(examples, key=lambda example: -len(example.prompt.ids)), self.micro_batch
-        return [collate(examples[i : i + size], self.action_width) for i in range(0, len(examples), size)]
+        """Splits and collates one rank's examples of a step."""
+        return [collate(group, self.action_width) for group in group_examples(examples, self.micro_batch)]
 
     def example(self, stream: Stream, index: int, made: StepBatches) -> Example:
         """Prepares the stream's `index`-th sample. One that is too long is replaced, and counted in `made`."""
