@@ -14,9 +14,11 @@ import gc
 import json
 import os
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+from inspection import OperatorCount, check_gradient, print_profile, waits_printed
 from paper_model import (
     COD_TOKENS,
     Generated,
@@ -82,7 +84,11 @@ def main() -> None:
     parser = arguments(__doc__, shrink=1)
     parser.add_argument("--depth", type=int, default=1, help="divides the number of layers alone")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
-    parser.add_argument("--steps", type=int, default=3, help="timed; on a GPU two more warm up")
+    parser.add_argument("--steps", type=int, default=3, help="timed")
+    parser.add_argument("--warm-up", type=int, default=2 if torch.cuda.is_available() else 0, help="steps")
+    parser.add_argument(
+        "--inspect", action="store_true", help="checks and profiles VLM SFT; on a CPU, counts its operators"
+    )
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="for the paper recipe"
@@ -111,7 +117,8 @@ def main() -> None:
     target = dino_target(model, bf16)
     for name in options.stages:
         kind, tuning = STAGES[name], name == "finetune"
-        settings = [f"{kind.name}.batch={options.batch}", *SETTINGS.get(name, ())]
+        samples = min(options.batch, 8) if tuning else options.batch
+        settings = [f"{kind.name}.batch={samples}", *SETTINGS.get(name, ())]
         settings += [f"machine.precision={'bf16' if bf16 else 'fp32'}"]
         if kind is Rl:
             settings += [f"rl.replay_batch={max(1, options.batch // 2)}"]
@@ -128,24 +135,34 @@ def main() -> None:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, SMALL_CARD / total) if tuning else 1.0)
         stepper = Stepper(kind, recipe, data, model, target, bf16, rate=0.1)
-        stage, warm_up = stepper.stage, 2 if gpu else 0
+        stage, warm_up = stepper.stage, options.warm_up
         loaded = list(
             load_steps(stage.batches, "train", range(warm_up + options.steps), stage.machine.workers, gpu)
         )
         if gpu:
             torch.cuda.reset_peak_memory_stats()
+        sizes = [len(batch) for batch in loaded[-1].streams["main"]]
+        print(
+            f"{name}: micro-batches of {sizes}, {model.backbone.checkpointing:.0%} of the layers recomputed",
+            flush=True,
+        )
         for step in loaded[:warm_up]:
+            start = clock(device)
             stepper(step)
+            print(f"  a step to warm up took {clock(device) - start:.1f} s", flush=True)
         start = clock(device)
-        metrics = [stepper(step) for step in loaded[warm_up:]]
+        with waits_printed() if gpu else nullcontext():
+            metrics = [stepper(step) for step in loaded[warm_up:]]
         seconds = clock(device) - start
         row = {
             "trained": sum(p.numel() for p in stepper.optimizer.parameters),
             "loss": metrics[-1].read()["loss"],
         }
-        row["samples_per_second"] = options.steps * options.batch / seconds
+        row["samples_per_second"] = options.steps * samples / seconds
         if gpu:
             row["peak_gib"] = torch.cuda.max_memory_allocated() / 2**30
+        if kind is Rl:  # Between the sampler's log-probabilities and those of the pass that learns.
+            row |= {key: value for key, value in metrics[-1].read().items() if key.endswith("_gap")}
         if kind is VlmSft:
             flops = sum(
                 sft_flops(model, target, b) for step in loaded[warm_up:] for b in step.streams["main"]
@@ -153,6 +170,14 @@ def main() -> None:
             row["utilisation"] = flops / seconds / (options.peak_tflops * 1e12)
         print(f"{name:12}" + "".join(f"{key} {value:<12.4g}" for key, value in row.items()), flush=True)
         results[name] = row
+        if options.inspect and kind is VlmSft:
+            if gpu:
+                print_profile(stepper, loaded[-1])
+            else:
+                with OperatorCount() as operators:
+                    stepper(loaded[-1])
+                print(f"  {operators.count:,} operators in a step")
+            check_gradient(stepper, loaded[-1])
         stage.end()
         model.backbone.vlm.lm_head.bias = None
         del stepper, stage

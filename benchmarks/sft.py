@@ -7,11 +7,13 @@ precision and the same optimiser. Stock transformers has no future head, so the 
 
 The peer has every saving that it can take. Its samples are sorted by length and padded on the right, so it needs no
 attention mask. Its inputs and positions are made and moved beforehand, its logits are computed only for supervised
-tokens, and its layers are compiled if ours are. It runs at each of `--peer-micro-batches`, and the fastest counts.
+tokens, and its layers are compiled if ours are. Its micro-batches hold up to each of `--peer-tokens`
+in turn, and the fastest counts. It attends through PyTorch's kernels, as we do, and not through the flash-attn package.
 """
 
 import json
 import math
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -33,7 +35,22 @@ from torch.nn import functional as F
 from future_imagination import CachedTarget
 from thinkworld_policy import Example, ThinkWorld
 from thinkworld_trainer import load_recipe
+from thinkworld_trainer.engine.machine import GROWING_SEGMENTS
 from thinkworld_trainer.stages import VlmSft
+
+
+def peer_groups(examples: list[Example], tokens: int) -> list[list[Example]]:
+    """Longest first, as many in each as `tokens` hold with their padding, and at least one."""
+
+    def length(example: Example) -> int:
+        return len(example.prompt.ids) + len(example.turn.ids)
+
+    left, groups = sorted(examples, key=length, reverse=True), []
+    while left:
+        count = max(1, tokens // length(left[0]))
+        groups.append(left[:count])
+        left = left[count:]
+    return groups
 
 
 def peer_batch(model: ThinkWorld, examples: list[Example]) -> tuple[dict, torch.Tensor, torch.Tensor]:
@@ -80,12 +97,13 @@ def compile_peer(model: ThinkWorld) -> None:
 
 
 def main() -> None:
+    os.environ.setdefault(*GROWING_SEGMENTS)
     parser = arguments(__doc__, shrink=4)
     gpu = torch.cuda.is_available()
     parser.add_argument("--steps", type=int, default=2 if gpu else 4, help="timed")
     parser.add_argument("--batch", type=int, default=64 if gpu else 8)
     parser.add_argument("--compile", action="store_true", help="both sides, after a step to warm up")
-    parser.add_argument("--peer-micro-batches", type=int, nargs="+", default=[8, 11, 16] if gpu else [1, 2])
+    parser.add_argument("--peer-tokens", type=int, nargs="+", default=[8192, 13_000] if gpu else [1, 2048])
     options = parser.parse_args()
     device, bf16 = options.device, options.dtype == "bfloat16"
     batch, steps = (2, 1) if options.toy else (options.batch, options.steps)
@@ -101,22 +119,21 @@ def main() -> None:
         compile_peer(model)
 
     warm_up = int(options.compile or device.type == "cuda")
-    seconds = dict.fromkeys(["ours", *options.peer_micro_batches], 0.0)
+    seconds = dict.fromkeys(["ours", *options.peer_tokens], 0.0)
     for step in range(warm_up + steps):
         examples = [
             model.processor.example(Generated()[step * batch + i], 0, {"wrists"}) for i in range(batch)
         ]
-        examples.sort(key=lambda example: -len(example.prompt.ids) - len(example.turn.ids))
         batches = ours.batches(examples)
         start = clock(device)
         expected = ours(batches).read()["loss"]
         taken = {"ours": clock(device) - start}
-        for size in options.peer_micro_batches:
+        for size in options.peer_tokens:
             taken[size] = math.inf
             if seconds[size] == math.inf:
                 continue
             try:
-                batches = [peer_batch(model, examples[i : i + size]) for i in range(0, batch, size)]
+                batches = [peer_batch(model, group) for group in peer_groups(examples, size)]
                 start = clock(device)
                 loss = peer_step(ours, batches).item()
                 taken[size] = clock(device) - start
@@ -127,13 +144,13 @@ def main() -> None:
             if abs(loss / expected - 1) > (2e-3 if bf16 else 1e-5):
                 sys.exit(f"The losses differ: ours is {expected} and the peer's {loss}.")
         row = "".join(f"{side:>6}: {time:<8.3f}" for side, time in taken.items())
-        print(f"loss {expected:<9.5f} seconds, by the peer's micro-batch: {row}", flush=True)
+        print(f"loss {expected:<9.5f} seconds, by the peer's tokens: {row}", flush=True)
         if step >= warm_up:
             seconds = {side: total + taken[side] for side, total in seconds.items()}
-    best = min(options.peer_micro_batches, key=seconds.get)
+    best = min(options.peer_tokens, key=seconds.get)
     rates = {"stock": batch * steps / seconds[best], "ours": batch * steps / seconds["ours"]}
     ratio = seconds[best] / seconds["ours"]
-    print(json.dumps({"ratio": ratio, "samples_per_second": rates, "peer_micro_batch": best}))
+    print(json.dumps({"ratio": ratio, "samples_per_second": rates, "peer_tokens": best}))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""The trainer's own optimiser step, outside its loop, and a count of what the step asks of the machine."""
+"""The trainer's own optimiser step, outside its loop."""
 
 from collections.abc import Sequence
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from future_imagination import CachedTarget
 from thinkworld_policy import Example, ThinkWorld
@@ -52,17 +51,8 @@ class Stepper:
 
     def batches(self, examples: Sequence[Example]) -> StepBatches:
         """The examples as the loader would hand them over."""
-        return StepBatches({"main": self.stage.batches.micro_batches(examples)})
+        batches = StepBatches({"main": self.stage.batches.micro_batches(examples)})
+        return batches.pin_memory() if self.stage.model.device.type == "cuda" else batches
 
     def __call__(self, batches: StepBatches) -> PendingMetrics:
         return take_step(self.stage, batches, self.optimizer)
-
-
-class OperatorCount(TorchDispatchMode):
-    """Counts the operators that are dispatched within it, forward and backward."""
-
-    count = 0
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        self.count += 1
-        return operator(*arguments, **options or {})

@@ -113,7 +113,9 @@ class MemoryEstimate:
         """What a micro-batch keeps for the backward pass, and what the passes work in."""
         samples = min(self.micro_batch, -(-self.batch // world_size))
         each = footprint(self.model, self.bf16, self.checkpointing, self.group_size)
-        return samples * each.of(self.example, len(self.example.prompt.ids)) + _working_bytes(self.model, self.bf16)
+        return samples * each.of(self.example, len(self.example.prompt.ids)) + _working_bytes(
+            self.model, self.bf16
+        )
 
 
 def fit_to_memory(
@@ -155,7 +157,9 @@ def spare_bytes(model: ThinkWorld, world_size: int = 1) -> float:
     """What the model's GPU has left for activations, once the optimiser has taken its part."""
     device = model.device
     free, total = torch.cuda.mem_get_info(device)
-    allowed = min(free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device))
+    allowed = min(
+        free + torch.cuda.memory_reserved(device), total * torch.cuda.get_per_process_memory_fraction(device)
+    )
     needed = _optimizer_bytes(model, world_size) + _working_bytes(model, model.bf16)
     # In whole GiB, so that the next run on this GPU splits its steps in the same way.
     return _USABLE * ((allowed - torch.cuda.memory_allocated(device) - needed) // 2**30) * 2**30
@@ -170,9 +174,14 @@ def footprint(model: ThinkWorld, bf16: bool, checkpointing: float = 0, group_siz
         return layers * (recomputed * 4 * width + (1 - recomputed) * whole) + whole
 
     language, layers = backbone.language.config, backbone.language.config.num_hidden_layers
-    whole = _layer(backbone.width, language.intermediate_size, size, fused=backbone.is_compiled and not group_size)
+    whole = _layer(
+        backbone.width, language.intermediate_size, size, fused=backbone.is_compiled and not group_size
+    )
     # A frozen stack keeps nothing of the layers behind it.
-    token = stack(layers if _learns(backbone) else 0, backbone.width, whole) + layers * 4 * backbone.kv_width * size
+    token = (
+        stack(layers if _learns(backbone) else 0, backbone.width, whole)
+        + layers * 4 * backbone.kv_width * size
+    )
 
     pixel = 0.0
     if not backbone.frozen and any(map(_learns, backbone.vision)):
@@ -194,7 +203,9 @@ def footprint(model: ThinkWorld, bf16: bool, checkpointing: float = 0, group_siz
     )
 
 
-def _optimizer_bytes(model: ThinkWorld, world_size: int, muon_matrices: Collection[Tensor] | None = None) -> float:
+def _optimizer_bytes(
+    model: ThinkWorld, world_size: int, muon_matrices: Collection[Tensor] | None = None
+) -> float:
     trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
     size = 4 * _count(trained)
     if muon_matrices is not None:
@@ -215,7 +226,11 @@ def _working_bytes(model: ThinkWorld, bf16: bool) -> int:
     logits = 14 * min(LOGITS_AT_ONCE, 8192 * vocabulary)
     embeddings = model.backbone.vlm.get_input_embeddings()
     # Each use of the embeddings gives a whole gradient of its own, before they are added up.
-    return (2 * _count(weights) if bf16 else 0) + logits + (10 * _count(embeddings.parameters()) if _learns(embeddings) else 0)
+    return (
+        (2 * _count(weights) if bf16 else 0)
+        + logits
+        + (10 * _count(embeddings.parameters()) if _learns(embeddings) else 0)
+    )
 
 
 def _rounded(model: ThinkWorld, bf16: bool) -> set[Tensor]:

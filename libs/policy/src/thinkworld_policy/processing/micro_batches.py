@@ -22,7 +22,9 @@ class Footprint:
 
     def bytes(self, tokens: int, pixels: int, future: bool, action_steps: int) -> float:
         expert = action_steps * self.action_step + tokens * self.action_token if action_steps else 0
-        return (tokens + self.sampled_tokens) * self.token + pixels * self.pixel + future * self.future + expert
+        return (
+            (tokens + self.sampled_tokens) * self.token + pixels * self.pixel + future * self.future + expert
+        )
 
     def of(self, example: Example, prompt_tokens: int) -> float:
         """For an example whose prompt is padded to `prompt_tokens`."""
