@@ -25,7 +25,7 @@ PARTS = {
     "transformers": (130, "sft.py --compile"),
     "stages": (90, "full_size.py --stages rl action_sft post_train finetune --steps 1 --warm-up 1"),
     "latency": (185, "latency.py --seconds 130"),
-    "expert": (60, "expert.py"),
+    "expert": (60, "expert.py --device cuda"),
 }
 
 

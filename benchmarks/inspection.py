@@ -1,4 +1,4 @@
-"""What `full_size.py --inspect` finds out about a step: whether it is right, where it waits, and where its time goes."""
+"""What `full_size.py` finds out about a step: whether it is right, where it waits, and where its time goes."""
 
 import sys
 import warnings

@@ -56,21 +56,22 @@ def dry_run(recipe: Recipe) -> Iterator[str]:
             for size in _WORLD_SIZES
             if size <= stage.config.batch
         ]
-        yield f"  GPU memory  about {', '.join(needs)}, at micro_batch {recipe.machine.micro_batch}"
+        more = "; a run uses what more there is" if recipe.machine.micro_batch == "auto" else ""
+        yield f"  GPU memory  about {', '.join(needs)}, at micro_batch {estimate.micro_batch}{more}"
         model.finish_training()
 
 
 def estimate_memory(recipe: Recipe, stage: Stage, longest: Example) -> memory.MemoryEstimate:
-    """For a stage that has begun."""
+    """For a stage that has begun. Where the machine's settings are `auto`, it is the least that will do."""
     rl = stage.config if isinstance(stage, Rl) else None
     return memory.MemoryEstimate(
         stage.model,
         longest,
         stage.config.batch,
-        recipe.machine.micro_batch,
+        1 if recipe.machine.micro_batch == "auto" else recipe.machine.micro_batch,
         bf16=recipe.machine.precision != "fp32",
-        checkpointing=recipe.machine.activation_checkpointing,
-        group_size=rl.grpo.group_size if rl else 0,
+        checkpointing=recipe.machine.activation_checkpointing is not False,
+        group_size=stage.group_size,
         reference=bool(rl and (rl.grpo.kl or rl.frozen_scorer) and not rl.lora_rank),
         muon_matrices=hidden_matrices(stage.model) if recipe.optimizer.muon else None,
     )

@@ -79,7 +79,7 @@ class Run:
             data.config,
             device=machine.device,
             bf16=None if machine.config.precision == "auto" and machine.bf16 else machine.bf16,
-            micro_batch=machine.config.micro_batch,
+            micro_batch=4 if machine.config.micro_batch == "auto" else machine.config.micro_batch,
             target=self.target,
             notes=self.notes,
             backbone=self.plan.recipe.model.backbone_class,

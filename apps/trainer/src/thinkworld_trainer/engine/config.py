@@ -64,9 +64,10 @@ class MachineConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """Of the VLM's arithmetic. `auto` is BF16 wherever the hardware has it and it is faster."""
-    micro_batch: PositiveInt = 4
-    """Samples that one rank runs at a time. Gradients accumulate up to a stage's `batch`."""
-    activation_checkpointing: bool = True
+    micro_batch: PositiveInt | Literal["auto"] = "auto"
+    """Samples that one rank runs at a time. Gradients accumulate up to a stage's `batch`. `auto` takes what fits."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """`auto` recomputes only as many layers as the memory requires."""
     compile: bool = False
     """Compiles the backbone's layers: a minute's wait at the start of a stage, then faster steps on a GPU."""
     workers: NonNegativeInt | None = None

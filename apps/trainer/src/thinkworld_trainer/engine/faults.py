@@ -59,10 +59,10 @@ def explained_shortages(out: Path, config: MachineConfig) -> Iterator[None]:
         # Only a GPU's allocator has an exception of its own.
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error)):
             raise
-        remedy = f"--set machine.micro_batch={config.micro_batch // 2}"
+        remedy = f"--set machine.micro_batch={2 if config.micro_batch == 'auto' else config.micro_batch // 2}"
         if config.micro_batch == 1:
             remedy = "more GPUs or LoRA, since machine.micro_batch is already 1"
-        if not config.activation_checkpointing:
+        if config.activation_checkpointing is not True:
             remedy = f"--set machine.activation_checkpointing=true, or with {remedy}"
         raise InputError(
             f"Out of memory; what was saved before is intact. Run again with {remedy}."

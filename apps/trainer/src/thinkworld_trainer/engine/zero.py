@@ -40,7 +40,7 @@ class ZeroOptimizer(Optimizer):
     ) -> None:
         super().__init__(model, groups, config, machine)
         settings = {
-            "train_micro_batch_size_per_gpu": machine.config.micro_batch,
+            "train_micro_batch_size_per_gpu": 1,  # Required, though only its own loader reads it.
             "gradient_clipping": config.max_gradient_norm,
             "communication_data_type": "fp32",
             "zero_optimization": {

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
@@ -14,6 +14,7 @@ from future_imagination import CachedTarget
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_policy import AugmentationConfig, Manifest, ThinkWorld, save_model
 from thinkworld_policy.checkpoint.records import StageRecord
+from thinkworld_policy.model.memory import fit_to_memory
 from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 
@@ -82,6 +83,11 @@ class Stage(ABC, Generic[Config]):
     def losses(self, batches: StepBatches) -> Iterator[MicroBatchLoss]: ...
 
     @property
+    def group_size(self) -> int:
+        """How many CoDs are sampled for each prompt."""
+        return 0
+
+    @property
     def own_data(self) -> Corpus:
         return self.data.only(self.config.sources)
 
@@ -127,13 +133,21 @@ class Stage(ABC, Generic[Config]):
         model.prepare(
             machine.device,
             bf16=machine.bf16 and not narrow,
-            checkpointing=config.activation_checkpointing,
             compile=config.compile,
             feature_cache_mb=config.feature_cache_mb,
         )
-        self.model, self.target, self.batches = model, target, self._batch_maker(model)
+        self.model, self.target = model, target
         self._groups = self.choose_parameters()
         model.set_trainable(parameter for group in self._groups.values() for parameter in group.parameters)
+        limit = fit_to_memory(
+            model,
+            config.micro_batch,
+            config.activation_checkpointing,
+            group_size=self.group_size,
+            world_size=machine.world_size,
+            reserved_mb=config.feature_cache_mb,
+        )
+        self.batches = replace(self._batch_maker(model), micro_batch=limit)
 
     def parameter_groups(self) -> list[ParameterGroup]:
         return list(self._groups.values())
@@ -174,6 +188,4 @@ class Stage(ABC, Generic[Config]):
             "validation": self.streams("validation"),
         }
         width, machine = model.expert.config.action_width, self.machine
-        return BatchMaker(
-            streams, model.processor, width, machine.config.micro_batch, machine.rank, machine.world_size
-        )
+        return BatchMaker(streams, model.processor, width, 1, machine.rank, machine.world_size)

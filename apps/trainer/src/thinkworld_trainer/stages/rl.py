@@ -106,6 +106,10 @@ class Rl(Stage[RlConfig]):
     def __post_init__(self) -> None:
         self._reward_fn = self.config.reward and resolve(self.config.reward)
 
+    @property
+    def group_size(self) -> int:
+        return self.config.grpo.group_size
+
     def streams(self, split: Split) -> list[Stream]:
         config = self.config
         videos = self.own_data.mixture({"future"}, self.seed, split)
