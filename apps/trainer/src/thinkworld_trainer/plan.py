@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from thinkworld_episodes import InputError, Source, training_statistics
+from thinkworld_episodes import InputError, Source, retarget_sources, training_statistics
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_episodes.sampling.statistics import glitches
 from thinkworld_evaluation import with_metaworld
@@ -41,10 +41,11 @@ class Plan:
         mixture = recipe.data.mixture.model_copy(update={"history_frames": history_frames})
         self.embodiments = {source.embodiment.name: source.embodiment for source in sources}
         if self.init and not replaces_contract:
-            self.init, sources, mixture = adopt(self.init, sources, mixture)
+            self.init, sources, mixture = adopt(self.init, sources, mixture, retarget=True)
             self.embodiments, self.statistics = dict(self.init.embodiments), self.init.statistics
         else:
             self.init = self.init and self.init.model_copy(update={"acts_for": ()})
+            sources = retarget_sources(sources, mixture)
             self.statistics = training_statistics(sources, mixture)
         self.data = Corpus(sources, mixture)
         self.data.only(recipe.report.sources)  # A misspelt name is refused now, not after training.

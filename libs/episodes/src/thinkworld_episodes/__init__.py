@@ -1,12 +1,13 @@
 """Reads robot and human recordings in place, as training windows."""
 
-from thinkworld_episodes.config import TARGETS, MixtureConfig, SourceConfig
+from thinkworld_episodes.config import TARGETS, MixtureConfig, RetargetConfig, SourceConfig
 from thinkworld_episodes.embodiments.profile import preset_names
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.inspection import Inspection, inspect_source
 from thinkworld_episodes.media.clips import Clip, ImageReader
 from thinkworld_episodes.opening import open_source, open_sources
 from thinkworld_episodes.readers.contract import Column, Contents, Episode, Problem, Reader
+from thinkworld_episodes.retargeting import retarget_sources
 from thinkworld_episodes.sampling.history import history_indices
 from thinkworld_episodes.sampling.mixture import Mixture, wrist_paths
 from thinkworld_episodes.sampling.scale import ActionChannel, Scale, Statistics
@@ -35,6 +36,7 @@ __all__ = [
     "Observation",
     "Problem",
     "Reader",
+    "RetargetConfig",
     "Sample",
     "Scale",
     "Source",
@@ -47,6 +49,7 @@ __all__ = [
     "open_source",
     "open_sources",
     "preset_names",
+    "retarget_sources",
     "training_statistics",
     "wrist_paths",
     "write_embodiment",

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.plugins import Reference
 from thinkworld_episodes.types import JointUnit
 
@@ -23,11 +25,47 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
 
+def _checked_transform(rows: tuple[tuple[float, ...], ...]) -> tuple[tuple[float, ...], ...]:
+    if len(rows) not in (3, 4) or any(len(row) != len(rows) for row in rows):
+        raise InputError("give the rows of a 4 x 4 transform in metres, or of a 3 x 3 rotation")
+    if len(rows) == 4 and not np.allclose(rows[3], (0, 0, 0, 1)):
+        raise InputError("the last row must be [0, 0, 0, 1]: put the translation in the last column")
+    rotation = np.array(rows)[:3, :3]
+    if not np.allclose(rotation @ rotation.T, np.eye(3), atol=0.02) or np.linalg.det(rotation) < 0:
+        raise InputError("its 3 x 3 part must be a rotation, which neither scales nor mirrors")
+    return rows
+
+
+def _as_table(value: Any) -> Any:
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
+
+
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Transform = Annotated[tuple[tuple[float, ...], ...], AfterValidator(_checked_transform)]
+"""The rows of a rigid 4 x 4 transform in metres, or of a 3 x 3 rotation."""
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class RetargetConfig(Settings):
+    """How a source's wrist motion becomes more data of a robot."""
+
+    robot: str | None = None
+    """The name of one of that robot's sources, or of its embodiment. By default, the only robot."""
+    hand: Literal["left", "right"] | None = None
+    """The one side to use. It is needed where either has two hands and the other has one."""
+    slowdown: float = Field(default=1, ge=0.1, le=10)
+    """The robot takes this many times as long."""
+    reach: float = Field(default=0.25, gt=0)
+    """Frames are masked whose wrist is more metres than this outside the space that the robot demonstrated."""
+
+
+Retarget = Annotated[RetargetConfig | None, BeforeValidator(_as_table)]
+"""`true` stands for the defaults."""
 
 
 class SourceConfig(Settings):
@@ -49,6 +87,8 @@ class SourceConfig(Settings):
     """What to train without: `["wrists", "actions", "state"]` turns demonstrations into plain video."""
     exclude: tuple[int | str, ...] = ()
     """Episodes to leave out: their numbers, or patterns over the names that `inspect` prints."""
+    retarget: Retarget = None
+    """Trains a robot's expert on this source's wrist motion or, if it has no poses, on the model's own CoDs."""
     require_instruction: bool = False
     """Skips episodes with a blank instruction, which otherwise train with an empty one."""
     media: PathText | None = None
@@ -67,6 +107,8 @@ class SourceConfig(Settings):
     calibration: Annotated[tuple[PathText, ...], BeforeValidator(_as_list)] = Field(default=(), max_length=2)
     """LeRobot's calibration file of the follower arm, or one for each of two arms, left first."""
     up: Axis | None = None
+    to_robot_frame: Transform | None = None
+    """From the frame of the wrist poses to the robot's. A rotation alone shares directions but no position."""
 
 
 class MixtureConfig(Settings):

@@ -69,6 +69,25 @@ class Source:
         return [*self.index.summary.problems, *self.notes]
 
     @property
+    def is_human(self) -> bool:
+        """Whether it shows a person."""
+        return self.embodiment.human
+
+    @property
+    def is_retargeted(self) -> bool:
+        """Whether its states and actions were derived for a robot that it does not show."""
+        return False
+
+    @property
+    def demonstrates(self) -> bool:
+        """Whether it has a robot's own commands, against which a policy can be scored."""
+        return "actions" in self.targets and not self.is_retargeted
+
+    @property
+    def _cameras(self) -> Sequence[str]:
+        return self.embodiment.cameras
+
+    @property
     def episodes(self) -> int:
         """The number of usable episodes."""
         return len(self.index.draws)
@@ -229,17 +248,17 @@ class Source:
         times = index.times(start, stop) if index.has_times else None
         windows = [self._window(record, start, stop, frame, times, config, load_future) for frame in frames]
         main_view, views = embodiment.cameras[0], {}
-        for camera in embodiment.cameras:
+        for camera in self._cameras:
             shown = [f for w in windows for f in (*w.earlier, *w.later)] if camera == main_view else []
             views[camera] = self._images(record, camera, start, sorted({*frames, *shown}), times, config)
         main, view_id = views[main_view], f"{index.folder.name} {main_view}"
-        shows_state = embodiment.state_names and "state" not in self.config.withhold
+        shows_state = "state" not in self.config.withhold
         return [
             Sample(
                 Observation(
                     images={camera: images[frame] for camera, images in views.items()},
                     instruction=record.texts[text],
-                    state=rows["state"][0].copy() if shows_state else None,
+                    state=self._state(rows) if shows_state else None,
                     history=tuple(main[frame] for frame in earlier),
                     time=now,
                 ),
@@ -249,10 +268,13 @@ class Source:
                 actions=rows["actions"][: embodiment.steps].copy() if flags & FLAGS["actions"] else None,
                 current_id=(view_id, start + frame),
                 future_id=(view_id, start + later[0]) if later else None,
-                recorded_state=rows["state"][0].copy() if embodiment.state_names else None,
+                recorded_state=self._state(rows),
             )
             for frame, (rows, flags, text, now, earlier, later) in zip(frames, windows, strict=True)
         ]
+
+    def _state(self, rows: NDArray[Any]) -> NDArray[np.float32] | None:
+        return rows["state"][0].copy() if self.embodiment.state_names else None
 
     def _window(
         self,

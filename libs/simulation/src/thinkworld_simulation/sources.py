@@ -12,6 +12,7 @@ from zlib import crc32
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from thinkworld_episodes import InputError, SourceConfig
+from thinkworld_episodes.config import Retarget
 from thinkworld_simulation.metaworld.demonstrations import RecordConfig
 from thinkworld_simulation.metaworld.recording import new_dataset, record_demonstrations
 from thinkworld_simulation.metaworld.world import MetaWorldConfig
@@ -29,10 +30,11 @@ _DEMONSTRATIONS = "demonstrations"
 
 
 class Recording(RecordConfig):
-    """What to record, and how training uses it. `withhold` and `weight` are those of `SourceConfig`."""
+    """What to record, and how training uses it. `withhold`, `weight` and `retarget` are those of `SourceConfig`."""
 
     withhold: tuple[Literal["future", "wrists", "actions", "state"], ...] = ()
     weight: NonNegativeFloat | None = None
+    retarget: Retarget = None
 
 
 class SimulationConfig(BaseModel):
@@ -136,10 +138,19 @@ def recorded_sources(config: SimulationConfig, folder: Folder) -> tuple[SourceCo
             path=str(path),
             withhold=recording.withhold,
             weight=recording.weight,
+            retarget=recording.retarget,
+            to_robot_frame=_stated_transform(recording, config.world),
             cameras=order if recording.body == "robot" else None,
         )
         for path, recording in config.planned(folder).items()
     )
+
+
+def _stated_transform(recording: Recording, world: MetaWorldConfig) -> list[list[float]] | None:
+    """What a user would get from calibrating the camera. Poses in the robot's frame need it only to retarget."""
+    if recording.hand_frame == "robot" and not recording.retarget:
+        return None
+    return recording.to_robot_frame(world).round(9).tolist()
 
 
 def _content_key(world: MetaWorldConfig, path: Path, recording: Recording, seed: int) -> tuple[object, ...]:

@@ -30,6 +30,8 @@ class Channels:
         ]
         self.names = distinct(names)
         self.width = len(names)
+        self.cells = [(key, i) for key, part in self._parts for i in range(columns[key].width)[part]]
+        """The column of each channel, and its index there."""
 
     def take(self, columns: Mapping[str, NDArray[Any]], length: int) -> NDArray[np.float64]:
         parts = [columns[key][:, part] for key, part in self._parts]

@@ -15,7 +15,7 @@ from thinkworld_episodes.embodiments.joints import (
     missing_for_angles,
 )
 from thinkworld_episodes.embodiments.kinematics import ArmPose
-from thinkworld_episodes.embodiments.poses import RecordedPose
+from thinkworld_episodes.embodiments.poses import RecordedOpening, RecordedPose
 from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.readers.contract import Contents, Vector
@@ -60,16 +60,20 @@ class Layout:
         self.actions = _channels(
             profile.actions, profile.action_names, contents.actions, USUAL_ACTIONS, contents
         )
-        self.head = RecordedPose(profile.head, columns) if profile.head else None
+        # Poses in the robot's frame need no actor's frame.
+        self.head = (
+            RecordedPose(profile.head, columns) if profile.head and not profile.to_robot_frame else None
+        )
         self.wrists: list[RecordedPose | ArmPose] = [RecordedPose(pose, columns) for pose in profile.wrists]
         self.why_no_wrists = self._why_no_wrists()
         if self.why_no_wrists:
             self.wrists, self.head = [], None
         elif profile.arms:
             self.wrists = [ArmPose(profile, index, columns) for index in range(len(profile.arms))]
-        parts = [self.state, self.actions, *self.wrists, self.head]
-        self.keys = sorted({key for part in parts if part for key in part.keys})
         self.embodiment = self._embodiment(contents)
+        self.openings = self._openings() if self.wrists else []
+        parts = [self.state, self.actions, *self.wrists, *self.openings, self.head]
+        self.keys = sorted({key for part in parts if part for key in part.keys})
 
     def notes(self) -> list[str]:
         """What this layout leaves unread or unmended, for the source's problems."""
@@ -113,7 +117,19 @@ class Layout:
             return "no poses" if profile.human else "no embodiment file says where the poses are"
         if profile.arms and (missing := missing_for_angles(profile, self.contents.columns)):
             return missing
-        return "set `up`" if profile.head and profile.up is None else ""
+        if profile.human and not profile.head and not profile.to_robot_frame:
+            return "set `to_robot_frame`, since no [head] pose fixes the actor's frame"
+        return "set `up`" if self.head and profile.up is None else ""
+
+    def _openings(self) -> list[RecordedOpening]:
+        named = zip(self.embodiment.state_names, self.state.cells, strict=True)
+        state = {name: f"{key}[{index}]" for name, (key, index) in named}
+        try:
+            return [RecordedOpening(own, self.contents.columns, state) for own in self.profile.openings]
+        except InputError:
+            if all(opening.optional for opening in self.profile.openings):
+                return []
+            raise
 
     def _embodiment(self, contents: Contents) -> Embodiment:
         profile = self.profile

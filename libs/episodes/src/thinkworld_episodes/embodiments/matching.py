@@ -158,7 +158,9 @@ def _declares(match: Match, contents: Contents) -> bool:
 
 
 def _overridden(profile: Profile, config: SourceConfig) -> Profile:
-    changes: dict[str, Any] = config.model_dump(include={"cameras", "joint_unit", "up"}, exclude_none=True)
+    changes: dict[str, Any] = config.model_dump(
+        include={"cameras", "joint_unit", "up", "to_robot_frame"}, exclude_none=True
+    )
     if config.cameras:
         changes["optional_cameras"] = ()
     if config.urdf:
@@ -169,6 +171,8 @@ def _overridden(profile: Profile, config: SourceConfig) -> Profile:
         raise InputError(
             f"`urdf` and `calibration` need an embodiment with [[arms]], and {profile.name} has none"
         )
+    if config.to_robot_frame and not (profile.wrists or profile.arms):
+        raise InputError(f"`to_robot_frame` needs wrist poses, and {profile.name} has none")
     if config.up and not profile.head:
         raise InputError(f"`up` needs an embodiment with a [head], and {profile.name} has none")
     return profile.model_copy(update=changes)

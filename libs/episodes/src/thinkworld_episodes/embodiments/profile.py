@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
-from thinkworld_episodes.config import AngleUnit, Axis, Settings
+from thinkworld_episodes.config import AngleUnit, Axis, Settings, Transform
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.files import read_text
 from thinkworld_episodes.types import JointUnit
@@ -61,6 +61,28 @@ class Arm(Settings):
         for key, numbers in {"scale": self.scale, "offset": self.offset}.items():
             if numbers is not None and len(numbers) != len(self.joints):
                 raise InputError(f"`{key}` needs {len(self.joints)} numbers, one for each of `joints`")
+        return self
+
+
+class Opening(Settings):
+    """How far one hand or gripper is open: a recorded `value`, or the distance `between` two fingertips."""
+
+    value: str | None = None
+    """One channel of a column, or the name of a state channel."""
+    between: tuple[Names, Names] | None = None
+    """The x y z of each fingertip."""
+    closed: float
+    open: float
+    """These two are in the unit of the recorded numbers."""
+    optional: bool = False
+    """Whether a dataset may lack the columns."""
+
+    @model_validator(mode="after")
+    def _is_one_measure(self) -> Self:
+        if (self.value is None) == (self.between is None):
+            raise InputError("give either `value` or `between`")
+        if self.closed == self.open:
+            raise InputError("`closed` and `open` must differ")
         return self
 
 
@@ -120,6 +142,9 @@ class Profile(Settings):
     gripper: Gripper = Gripper()
     wrists: tuple[Pose, ...] = Field(default=(), max_length=2)
     """Left first."""
+    openings: tuple[Opening, ...] = Field(default=(), max_length=2)
+    """One for each wrist or arm."""
+    to_robot_frame: Transform | None = None
     head: Pose | None = None
     """For people: the head camera, whose +z axis looks forward."""
     up: Axis | None = None
@@ -138,8 +163,8 @@ class Profile(Settings):
             raise InputError("give [[wrists]] for recorded poses or [[arms]] for a URDF, not both")
         if (posed := len(self.wrists or self.arms)) and self.hands not in (None, posed):
             raise InputError(f"hands is {self.hands}, but {posed} wrists are described")
-        if self.human and self.wrists and self.head is None:
-            raise InputError("a person's wrists need a [head] pose and `up`, which fix the actor's frame")
+        if self.openings and len(self.openings) != posed:
+            raise InputError(f"{posed} wrists are described, so give that many [[openings]]")
         return self
 
 
@@ -157,12 +182,15 @@ def load_profiles(embodiment: str) -> list[Profile]:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        known = [name for table in (Profile, Pose, Arm, Gripper, Match) for name in table.model_fields]
+        known = [
+            name for table in (Profile, Pose, Arm, Opening, Gripper, Match) for name in table.model_fields
+        ]
         guess = get_close_matches(str(first["loc"][-1]), known, n=1) if key else []
         reasons = {
             "extra_forbidden": f"is not a known key; {f'the nearest is {guess[0]}' if guess else 'remove it'}"
         }
-        reasons |= {"tuple_type": f"write [[{key}]], with two brackets"} if key in ("wrists", "arms") else {}
+        if key in ("wrists", "arms", "openings"):
+            reasons["tuple_type"] = f"write [[{key}]], with two brackets"
         reason = reasons.get(first["type"], first["msg"])
         raise InputError(
             f"{path}: {key + ': ' if key else ''}{reason.removeprefix('Value error, ')}."
@@ -204,11 +232,11 @@ def _beside(file: Path, value: Any) -> Any:
 
 
 def _extended(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
-    replaced = {"cameras": ("optional_cameras", "wrist_cameras"), "state": ("state_names",)}
+    replaced = {"cameras": ("optional_cameras", "wrist_cameras"), "state": ("state_names", "openings")}
     replaced |= {
         "actions": ("action_names",),
-        "wrists": ("arms", "urdf", "hands"),
-        "arms": ("wrists", "hands"),
+        "wrists": ("arms", "urdf", "hands", "openings"),
+        "arms": ("wrists", "hands", "openings"),
     }
     stale = {key for given, keys in replaced.items() if given in table for key in keys}
     merged = {key: value for key, value in base.items() if key not in stale} | table

@@ -6,7 +6,8 @@ Runs store these digests, so their definition must not change with the index's l
 
     instructions        each run of frames with one instruction as `[first frame, text]`, and any answers
     state and actions   the state, then the actions, as little-endian float32 in the embodiment's order
-    wrist poses         the poses in millionths, as little-endian int64 (see `_canonical_poses`)
+    wrist poses         the poses in millionths, as little-endian int64 (see `_canonical_poses`), then, where
+                        there is no state, any openings in thousandths
     images              its length, and for each camera its start in the file and `_stored_digest`
 
 Paths and modification times enter none of them.
@@ -56,6 +57,8 @@ class ContentDigests:
         self._add("state and actions", rows["state"].astype("<f4").tobytes())
         self._add("state and actions", rows["actions"].astype("<f4").tobytes())
         self._add("wrist poses", _canonical_poses(rows["poses"]).tobytes() if rows["poses"].size else b"")
+        if not rows["state"].size and np.isfinite(rows["opening"]).any():
+            self._add("wrist poses", np.rint(np.nan_to_num(rows["opening"]) * 1e3).astype("<i8").tobytes())
         self._add("images", str(len(rows)).encode())
         images = []
         for clip in episode.clips.values():

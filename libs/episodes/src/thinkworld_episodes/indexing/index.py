@@ -2,7 +2,7 @@
 
     episodes.npz    a few numbers per episode, and the spans of frames that can feed each target
     records.jsonl   a line per episode: its name, instructions, and where its images are
-    rows.bin        a fixed-size row per frame: state, action, wrist poses; no images
+    rows.bin        a fixed-size row per frame: state, action, wrist poses, openings; no images
     times.bin       each frame's time, for videos whose rate may vary
     skipped.jsonl   every skipped episode, with the reason
     summary.json    counts and problems
@@ -39,9 +39,17 @@ def row_type(embodiment: Embodiment, has_poses: bool) -> np.dtype[Any]:
             ("state", "<f4", (len(embodiment.state_names),)),
             ("actions", "<f4", (len(embodiment.action_names),)),
             ("poses", "<f4", (embodiment.hands * has_poses, 7)),
+            ("opening", "<f4", (embodiment.hands * has_poses,)),
             ("forward", "<f4", (3 * (has_poses and embodiment.human),)),
         ]
     )
+
+
+def flagged_spans(rows: NDArray[Any], flag: int) -> NDArray[np.int64]:
+    """The start and stop of each run of rows that have a flag, `[runs, 2]`."""
+    able = np.zeros(len(rows) + 2, bool)
+    able[1:-1] = rows["flags"] & flag
+    return np.flatnonzero(able[1:] != able[:-1]).reshape(-1, 2)
 
 
 class Record(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkworld_episodes.embodiments.layout import Layout
-from thinkworld_episodes.embodiments.poses import gaze
+from thinkworld_episodes.embodiments.poses import gaze, nearest_frames, transformed
 from thinkworld_episodes.indexing.index import FLAGS, row_type
 from thinkworld_episodes.readers.contract import Episode, Problem, Unusable
 
@@ -35,25 +35,31 @@ def label(episode: Episode, layout: Layout) -> NDArray[Any]:
 
     times = np.arange(length) / embodiment.fps if episode.times is None else episode.times
     wanted = times + embodiment.horizon
-    future = np.searchsorted((times[:-1] + times[1:]) / 2, wanted)
+    future = nearest_frames(times, wanted)
     # A shorter horizon shrinks the tolerance with it, or a neighbouring frame would pass for the right one.
     close = np.abs(times[future] - wanted) <= FUTURE_TOLERANCE * min(1, embodiment.horizon) + 1e-9
     rows["future"] = future
     flags |= FLAGS["future"] * (close & (future > np.arange(length)))
 
     if layout.wrists:
-        rows["poses"] = np.stack([wrist.take(episode.columns, length) for wrist in layout.wrists], axis=1)
-        lost = np.r_[0, np.cumsum(~np.isfinite(rows["poses"]).all(axis=(1, 2)))]
-        whole = np.zeros(length, bool)
-        whole[: max(0, length - embodiment.steps)] = (
-            lost[embodiment.steps + 1 :] == lost[: -embodiment.steps - 1]
-        )
+        poses = np.stack([wrist.take(episode.columns, length) for wrist in layout.wrists], axis=1)
+        transform = layout.profile.to_robot_frame
+        rows["poses"], rows["opening"] = transformed(poses, transform) if transform else poses, np.nan
+        for hand, opening in enumerate(layout.openings):
+            rows["opening"][:, hand] = opening.take(episode.columns, length)
+        whole = holds_for(np.isfinite(rows["poses"]).all(axis=(1, 2)), embodiment.steps + 1)
         if layout.head:
             rows["forward"] = gaze(layout.head.take(episode.columns, length))
             whole &= np.isfinite(rows["forward"]).all(axis=1)
         flags |= FLAGS["wrists"] * whole
     rows["flags"] = flags
     return rows
+
+
+def holds_for(valid: NDArray[np.bool_], rows: int, past_end: bool = False) -> NDArray[np.bool_]:
+    """Marks where `rows` valid rows begin. `past_end` says whether those after the last count as valid."""
+    invalid = np.r_[0, np.cumsum(~np.pad(valid, (0, rows - 1), constant_values=past_end))]
+    return invalid[rows:] == invalid[:-rows]
 
 
 def is_blank(episode: Episode) -> bool:

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from thinkworld_episodes.files import lfs_pointers
 from thinkworld_episodes.indexing.cache import cache_folder, digest, fingerprint, writing_in
 from thinkworld_episodes.indexing.checking import Checked, Checker
 from thinkworld_episodes.indexing.identity import ContentDigests
-from thinkworld_episodes.indexing.index import FLAGS, Index, Summary, row_type
+from thinkworld_episodes.indexing.index import FLAGS, Index, Summary, flagged_spans, row_type
 from thinkworld_episodes.media.clips import ImageReader, read_clip
 from thinkworld_episodes.readers.contract import Problem, Reader
 
@@ -52,11 +52,30 @@ def index_source(path: Path, reader: Reader, layout: Layout, config: SourceConfi
 def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig) -> Index:
     """The index of these files under these settings, built first if the cache has none."""
     profile = layout.profile
-    choices = config.model_dump(mode="json", exclude={"path", "embodiment", "weight", "withhold"})
+    choices = config.model_dump(mode="json", exclude={"path", "embodiment", "weight", "withhold", "retarget"})
     settings = digest(path, reader.root, profile.model_dump(), choices, layout.dead_cameras)
     files = fingerprint(reader.files()), fingerprint(filter(None, [profile.urdf, *profile.calibration]))
     folder = cache_folder() / "indexes" / settings / digest(settings, files, layout.embodiment.cameras)
-    dtype = row_type(layout.embodiment, bool(layout.wrists))
+
+    def scan(draft: Path) -> Summary:
+        found = reader.scan(layout.keys, layout.embodiment.cameras)
+        progress = tqdm(found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None)
+        images = reader if isinstance(reader, ImageReader) else None
+        checker = Checker(layout, config, partial(read_clip, reader.root, folder.name, reader=images))
+        summary = _write(draft, checker.run(progress), layout.embodiment.fps, reader.root)
+        summary.dead_cameras = checker.cameras.dead()
+        if pointers := lfs_pointers(reader.files()):
+            summary.problems.insert(0, pointers)
+        summary.problems += layout.notes()
+        # A file name that is not UTF-8 could not be printed.
+        summary.problems = [line.encode(errors="replace").decode() for line in summary.problems]
+        return summary
+
+    return cached_index(folder, row_type(layout.embodiment, bool(layout.wrists)), scan)
+
+
+def cached_index(folder: Path, dtype: np.dtype[Any], write: Callable[[Path], Summary]) -> Index:
+    """Opens the index in a folder of the cache. If there is none, `write` first fills an empty folder with it."""
     if index := _whole_index(folder, dtype):
         return index
     # Every rank of a job arrives here at once, and one scan serves them all.
@@ -65,19 +84,8 @@ def open_index(path: Path, reader: Reader, layout: Layout, config: SourceConfig)
             return index
         shutil.rmtree(folder, ignore_errors=True)
         _remove_outdated(folder.parent)
-        found = reader.scan(layout.keys, layout.embodiment.cameras)
-        progress = tqdm(found, f"Indexing {path.name}", unit=" episodes", delay=3, leave=False, disable=None)
-        images = reader if isinstance(reader, ImageReader) else None
-        checker = Checker(layout, config, partial(read_clip, reader.root, folder.name, reader=images))
         with atomic_folder(folder) as draft:
-            summary = _write(draft, checker.run(progress), layout.embodiment.fps, reader.root)
-            summary.dead_cameras = checker.cameras.dead()
-            if pointers := lfs_pointers(reader.files()):
-                summary.problems.insert(0, pointers)
-            summary.problems += layout.notes()
-            # A file name that is not UTF-8 could not be printed.
-            summary.problems = [line.encode(errors="replace").decode() for line in summary.problems]
-            (draft / "summary.json").write_text(json.dumps(summary.model_dump()))
+            (draft / "summary.json").write_text(json.dumps(write(draft).model_dump()))
     return Index(folder, dtype)
 
 
@@ -152,9 +160,7 @@ def _write(folder: Path, items: Iterable[Checked | Problem], fps: float, root: P
             episode, rows, breaks = item
             digests.add(episode, rows)
             for target, flag in FLAGS.items():
-                able = np.zeros(len(rows) + 2, bool)
-                able[1:-1] = rows["flags"] & flag
-                spans[target].extend((starts[-1] + np.flatnonzero(able[1:] != able[:-1])).tolist())
+                spans[target].extend((starts[-1] + flagged_spans(rows, flag)).ravel().tolist())
             rows_file.write(rows.tobytes())
             if episode.times is not None:
                 times_file.write(episode.times.astype("<f8").tobytes())

@@ -59,15 +59,15 @@ def table_captions(path: Path) -> list[Caption]:
     return [caption for name, row in named if name for caption in _captions(name, row)]
 
 
-def _spelled(key: object) -> str:
+def spelled(key: object) -> str:
     """`Start (s)`, `startTime` and `File Name` as `start_s`, `start_time` and `file_name`."""
     return re.sub(r"\W+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(key)).lower()).strip("_")
 
 
 def _fields(row: dict[Any, Any], keys: Sequence[str]) -> list[Any]:
     """The values under these keys, in the keys' order, leaving out empty cells."""
-    spelled = {_spelled(key): value for key, value in row.items()}
-    return [spelled[key] for key in keys if spelled.get(key) is not None and str(spelled[key]).strip()]
+    cells = {spelled(key): value for key, value in row.items()}
+    return [cells[key] for key in keys if cells.get(key) is not None and str(cells[key]).strip()]
 
 
 def _field(row: dict[Any, Any], keys: Sequence[str]) -> Any:
@@ -125,7 +125,7 @@ def _span(row: dict[Any, Any]) -> tuple[float, float] | None:
         start, end = pair
     if start is None and end is None:
         if other := [
-            key for key in map(_spelled, row) if OTHER_TIME_KEY.fullmatch(key) and _fields(row, [key])
+            key for key in map(spelled, row) if OTHER_TIME_KEY.fullmatch(key) and _fields(row, [key])
         ]:
             raise InputError(f"`{other[0]}` is not read: give `start` and `end` in seconds")
         return None
@@ -209,7 +209,7 @@ def _csv_rows(path: Path, named: bool) -> Iterator[dict[str, Any]]:
     for delimiter in ",;\t|":
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
         for header in islice(rows, 10):
-            keys = [_spelled(name) for name in header]
+            keys = [spelled(name) for name in header]
             if not set(keys) & set(TEXT_KEYS) or (named and not set(keys) & set(FILE_KEYS)):
                 continue
             last = len(header) - 1

@@ -20,7 +20,7 @@ CAPTION_WORDS = ("caption", "meta", "annotation", "label", "instruction")
 LONGEST_OVERSHOOT = 10
 
 
-def _key(path: Path) -> str:
+def name_key(path: Path) -> str:
     """Spelled alike however it was typed: macOS decomposes accents, and phones shout `.MOV`."""
     bare = path.with_suffix("") if path.suffix.lower() in VIDEO_SUFFIXES + CAPTION_SUFFIXES else path
     if bare.suffix.lower() in VIDEO_SUFFIXES:
@@ -52,19 +52,19 @@ class Captions:
         self._by_path: dict[str, list[Path]] = {}
         self._by_name: dict[str, list[Path]] = {}
         for video in videos:
-            self._by_path.setdefault(_key(video), []).append(video)
-            self._by_name.setdefault(_key(Path(video.name)), []).append(video)
+            self._by_path.setdefault(name_key(video), []).append(video)
+            self._by_name.setdefault(name_key(Path(video.name)), []).append(video)
         self._folders = {folder for video in videos for folder in video.parents}
         self._folder_names = {video.parent.name.casefold() for video in videos}
         # The nearest file is read first and wins: one beside the video, then the tables from the deepest up.
-        for path in sorted(files, key=lambda path: (_key(path) not in self._by_path, -len(path.parts))):
+        for path in sorted(files, key=lambda path: (name_key(path) not in self._by_path, -len(path.parts))):
             try:
-                if _key(path) in self._by_path and not _names_several_videos(path):
+                if name_key(path) in self._by_path and not _names_several_videos(path):
                     self._read_sidecar(path)
                 elif path.suffix.lower() in TABLE_SUFFIXES or path.stem.lower().startswith("caption"):
                     self._read_table(path)
             except (InputError, OSError, CsvError) as error:
-                if _key(path) in self._by_path or _is_for_captions(path.stem):
+                if name_key(path) in self._by_path or _is_for_captions(path.stem):
                     self.problems.append(Problem(f"captions are not used: {error}"))
 
     def whole(self, video: Path) -> str:
@@ -87,7 +87,7 @@ class Captions:
 
     def _read_sidecar(self, path: Path) -> None:
         captions = sidecar_captions(path)
-        for video in self._by_path[_key(path)]:
+        for video in self._by_path[name_key(path)]:
             for caption in captions:
                 self._add(video, caption, path)
 
@@ -110,9 +110,9 @@ class Captions:
         starts = [table.parent, scope]
         if len(typed.parts) > 1:
             starts += [folder for folder in scope.parents if folder.is_relative_to(self._root)]
-        videos = next(filter(None, (self._by_path.get(_key(start / typed)) for start in starts)), None)
+        videos = next(filter(None, (self._by_path.get(name_key(start / typed)) for start in starts)), None)
         if videos is None:
-            videos = [v for v in self._by_name.get(_key(Path(typed.name)), []) if v.is_relative_to(scope)]
+            videos = [v for v in self._by_name.get(name_key(Path(typed.name)), []) if v.is_relative_to(scope)]
             # The path may be another machine's, but then it must not name another folder of this one.
             folder = typed.parent.name.casefold()
             videos = [

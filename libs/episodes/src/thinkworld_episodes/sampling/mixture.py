@@ -135,11 +135,11 @@ def _weights(windows: Mapping[Source, Windows], config: MixtureConfig) -> dict[S
     sources = [source for source in windows if len(windows[source]) and source.embodiment.fps <= fastest]
     weights = {s: math.sqrt(s.hours) if s.config.weight is None else s.config.weight for s in sources}
     recordings = [source for source in sources if "answer" not in source.targets]
-    human = sum(weights[source] for source in recordings if source.embodiment.human)
-    robot = sum(weights[source] for source in recordings if not source.embodiment.human)
+    human = sum(weights[source] for source in recordings if source.is_human)
+    robot = sum(weights[source] for source in recordings if not source.is_human)
     if human_fraction is not None:
         for source in recordings:
-            share, own = (human_fraction, human) if source.embodiment.human else (1 - human_fraction, robot)
+            share, own = (human_fraction, human) if source.is_human else (1 - human_fraction, robot)
             # With only one kind at hand there is nothing to balance, but a share of zero still means none.
             weights[source] *= share * (human + robot) / own if human and robot else share > 0
     return {source: weight for source, weight in weights.items() if weight > 0}

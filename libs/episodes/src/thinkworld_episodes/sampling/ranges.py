@@ -60,8 +60,12 @@ def training_blocks(source: Source, fraction: float) -> Iterator[Block]:
         numbers = np.arange(start, stop)
         episodes = starts.searchsorted(numbers, "right") - 1
         if (kept := trains[episodes]).any():
-            frames, left = numbers - starts[episodes], np.minimum(starts[episodes + 1], stop) - numbers - 1
-            yield Block(source.index.rows(start, stop)[kept], frames[kept], left[kept])
+            rows, ends = source.index.rows(start, stop), np.minimum(starts[episodes + 1], stop)
+            if source.is_retargeted:  # Its gaps hold NaN, and each ends a stretch as an episode's end does.
+                kept &= np.isfinite(rows["actions"]).all(axis=1)
+                ends = np.minimum(ends, np.minimum.accumulate(np.where(kept, stop, numbers)[::-1])[::-1])
+            if kept.any():
+                yield Block(rows[kept], (numbers - starts[episodes])[kept], (ends - numbers - 1)[kept])
         start = stop
 
 

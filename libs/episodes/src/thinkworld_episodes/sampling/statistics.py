@@ -68,7 +68,10 @@ def percentile_statistics(sources: Sequence[Source], config: MixtureConfig) -> d
         return scale_of(*_unless_flat(low, high, least, most))
 
     return {
-        name: Statistics(state=scale(group, "state"), actions=scale(_giving(group, "actions"), "actions"))
+        name: Statistics(
+            state=scale(group, "state"),
+            actions=scale(_giving(group, "actions", config.validation_fraction), "actions"),
+        )
         for name, group in by_embodiment(sources).items()
     }
 
@@ -78,7 +81,7 @@ def glitches(sources: Sequence[Source], config: MixtureConfig) -> list[str]:
     lines = []
     fields: tuple[Field, ...] = ("state", "actions")
     for field in fields:
-        for source in _giving(sources, field):
+        for source in _giving(sources, field, config.validation_fraction):
             found = demonstrated_range(source, field, config.validation_fraction)
             lines += [
                 f"{source.name}: {channel_names(source, field)[i]} in the {field} has a glitch in"
@@ -108,14 +111,15 @@ def pooled_statistics(
 ) -> Statistics:
     """The statistics of one embodiment's sources. `channels` are worked out, unless a checkpoint gives them."""
     fraction, embodiment = config.validation_fraction, sources[0].embodiment
-    sensing, acting = _giving(sources, "state"), _giving(sources, "actions")
+    sensing, acting = _giving(sources, "state", fraction), _giving(sources, "actions", fraction)
 
     def compute() -> dict[str, Any]:
         state = _state_scale(_pooled_range(sensing, "state", fraction)) if sensing else None
         if not acting:
             return Statistics(state=state).model_dump()
         limits = _pooled_range(acting, "actions", fraction)
-        kinds = channels or action_channels(embodiment, _frames(acting, fraction), limits.low, limits.high)
+        own = [source for source in acting if source.demonstrates] or acting
+        kinds = channels or action_channels(embodiment, _frames(own, fraction), limits.low, limits.high)
         if not sensing and not channels:
             # A policy that was trained without a state must not need one.
             kinds = tuple(kind.model_copy(update={"relative": False}) for kind in kinds)
@@ -130,8 +134,9 @@ def pooled_statistics(
     return Statistics.model_validate(remembered("statistics", key, compute))
 
 
-def _giving(sources: Sequence[Source], field: Field) -> list[Source]:
+def _giving(sources: Sequence[Source], field: Field, fraction: float) -> list[Source]:
     """The sources whose state, or whose actions, the model is trained with."""
+    sources = [s for s in sources if not s.is_retargeted or next(training_blocks(s, fraction), None)]
     if field == "actions":
         return [source for source in sources if "actions" in source.targets]
     return [s for s in sources if s.embodiment.state_names and "state" not in s.config.withhold]
@@ -142,7 +147,8 @@ def _pooled_range(sources: Sequence[Source], field: Field, fraction: float) -> R
     for index, (source, own) in enumerate(zip(sources, ranges, strict=True)):
         for witness, known in zip(sources[: min(index, UNIT_WITNESSES)], ranges, strict=False):
             limits = (known.low, known.high), (own.low, own.high)
-            check_same_units(limits, (witness.name, source.name), channel_names(source, field))
+            if not (source.is_retargeted or witness.is_retargeted):  # Those are in the robot's units.
+                check_same_units(limits, (witness.name, source.name), channel_names(source, field))
     low, high, still, counts = map(np.array, zip(*ranges, strict=True))
     return Range(low.min(axis=0), high.max(axis=0), still.min(axis=0), counts.sum(axis=0))
 

@@ -31,7 +31,7 @@ class Scorer:
         self, folder: Path, sources: Sequence[Source], mixture_of: Callable[[Source], MixtureConfig | None]
     ) -> None:
         self._folder, manifest = folder, load_manifest(folder)
-        acted = [source for source in sources if "actions" in source.targets]
+        acted = [source for source in sources if source.demonstrates]
         adopted, fitted, _ = adopt(manifest, acted, MixtureConfig(validation_fraction=0))
         # Adopting tells which channels are positions, which a version 1 checkpoint does not record.
         self._statistics = adopted.statistics

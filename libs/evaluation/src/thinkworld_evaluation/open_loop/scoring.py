@@ -97,7 +97,7 @@ def held_out_action_error(
         holding still. None if no robot has a held-out episode in which it moves.
     """
     selections = [
-        select_episodes(model.manifest, source, mixture) for source in sources if "actions" in source.targets
+        select_episodes(model.manifest, source, mixture) for source in sources if source.demonstrates
     ]
     robots = tuple(dict.fromkeys(own.source.embodiment.name for own in selections if own.episodes))
     acting = copy.copy(model)  # It shares the weights. The expert acts for no one until its stage has ended.

@@ -19,6 +19,7 @@ from thinkworld_episodes import (
     Source,
     Statistics,
     preset_names,
+    retarget_sources,
 )
 from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.opening import reopen
@@ -36,7 +37,7 @@ _GENERIC_SETUPS = "a robot", "a single robot arm", "a robot with two arms"
 
 
 def adopt(
-    manifest: Manifest, sources: Sequence[Source], mixture_config: MixtureConfig
+    manifest: Manifest, sources: Sequence[Source], mixture_config: MixtureConfig, *, retarget: bool = False
 ) -> tuple[Manifest, list[Source], MixtureConfig]:
     """Prepares a checkpoint and new data for each other. It needs no weights.
 
@@ -47,6 +48,7 @@ def adopt(
         manifest: The checkpoint's.
         sources: From `open_sources`.
         mixture_config: The new run's.
+        retarget: Whether to apply the sources' `retarget` settings, as training does.
 
     Returns:
         The manifest to give the model; the sources, in the same order and in the checkpoint's terms; and the
@@ -82,12 +84,14 @@ def adopt(
         update={"history_frames": manifest.prompt.history_frames, "max_side": max_side}
     )
 
+    if retarget:
+        adopted = retarget_sources(adopted, config)
     statistics = dict(manifest.statistics)
     for name, group in by_embodiment(adopted).items():
         old = inherited.get(name, Statistics())
         statistics[name] = _extended(old, pooled_statistics(group, config, old.channels), group)
 
-    robots = {source.embodiment.name for source in adopted if "actions" in source.targets}
+    robots = {source.embodiment.name for source in adopted if source.demonstrates}
     default = manifest.default_embodiment
     if robots:
         default = robots.pop() if len(robots) == 1 else None
@@ -109,7 +113,9 @@ def _read_as_in_training(source: Source, manifest: Manifest) -> Source:
             local = set() if stored.get("wrists") else set(LOCAL_KEYS)
             fields = {key: value for key, value in stored.items() if key not in LOCAL_KEYS}
             fields |= own.model_dump(include=local)
-            fields |= source.config.model_dump(include={"fps", "up", "joint_unit"}, exclude_none=True)
+            fields |= source.config.model_dump(
+                include={"fps", "up", "joint_unit", "to_robot_frame"}, exclude_none=True
+            )
             try:
                 return reopen(source, Profile.model_validate(fields))
             except (InputError, ValidationError) as error:

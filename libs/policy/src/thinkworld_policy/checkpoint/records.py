@@ -13,7 +13,7 @@ from thinkworld_episodes import InputError, Source
 from thinkworld_episodes.sampling.windows import in_split
 
 # Of a profile, these name files on the training machine or describe one dataset's recording, and not the robot.
-LOCAL_KEYS = frozenset({"arms", "urdf", "calibration", "joint_unit", "match"})
+LOCAL_KEYS = frozenset({"arms", "urdf", "calibration", "joint_unit", "to_robot_frame", "match"})
 
 
 class _Record(BaseModel):

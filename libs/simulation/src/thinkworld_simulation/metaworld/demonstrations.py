@@ -171,7 +171,10 @@ class Demonstrator:
             return None
         poses = np.stack(pose)
         if self._config.hand_frame == "camera":
-            poses = _transformed(poses, np.linalg.inv(self._config.to_robot_frame(self._world)))
+            # It imports scipy, which reading a recipe should not wait for.
+            from thinkworld_episodes.embodiments.poses import transformed
+
+            poses = transformed(poses, np.linalg.inv(self._config.to_robot_frame(self._world)))
         videos = {camera: np.stack(images) for camera, images in images.items()}
         return Demonstration(task, environment.instruction, videos, np.stack(state), poses, np.stack(actions))
 
@@ -182,12 +185,3 @@ class Demonstrator:
 
     def close(self) -> None:
         self._environments.close()
-
-
-def _transformed(poses: NDArray[np.float64], matrix: NDArray[np.floating]) -> NDArray[np.float64]:
-    """Applies a homogeneous transform, `[4, 4]`, to poses, `[steps, 7]`."""
-    from scipy.spatial.transform import Rotation  # Slow to import, and reading a recipe does not need it.
-
-    rotation = Rotation.from_matrix(matrix[:3, :3])
-    positions = rotation.apply(poses[:, :3]) + matrix[:3, 3]
-    return np.hstack([positions, (rotation * Rotation.from_quat(poses[:, 3:])).as_quat()])
