@@ -111,6 +111,10 @@ class Plan:
                 acts |= isinstance(stage, ExpertStage)
                 stage.choose_length()
                 stages.append(stage)
+        if (unlabelled := self.data.awaiting_labels) and not thinks:
+            raise InputError(
+                f"{unlabelled[0]} has no wrist poses, and no CoD is learnt to label it: run vlm_sft."
+            )
         if not stages:
             raise InputError("There is nothing to train: give a stage some steps, and data that it can use.")
         return stages

@@ -19,6 +19,7 @@ from thinkworld_policy.command import tune_for_training
 from thinkworld_policy.model.vla import has_bf16
 from thinkworld_simulation import record_sources
 from thinkworld_trainer import engine, resuming
+from thinkworld_trainer.labels import labelled_data
 from thinkworld_trainer.plan import Plan, initial_manifest
 from thinkworld_trainer.recipe import Recipe
 from thinkworld_trainer.stages import Stage
@@ -110,6 +111,10 @@ class Run:
             for stage in stages:
                 snapshots = self.folder.snapshots / stage.name
                 stage.on_validation = self._keep_model
+                if stage.name in ("post_train", "distil") and stage.data.awaiting_labels:
+                    stage.data = labelled_data(
+                        self.plan, self.checkpoints, self.folder.labels, self.target, machine
+                    )
                 stage.begin(model, self.target)
                 engine.fit(
                     stage, stage.config, recipe.optimizer, machine, snapshots, logger, stop, stage.first_step

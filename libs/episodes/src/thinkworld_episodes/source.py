@@ -79,6 +79,11 @@ class Source:
         return False
 
     @property
+    def awaits_labels(self) -> bool:
+        """Whether it is retargeted and has no wrist poses, so that a model must estimate its motion."""
+        return False
+
+    @property
     def demonstrates(self) -> bool:
         """Whether it has a robot's own commands, against which a policy can be scored."""
         return "actions" in self.targets and not self.is_retargeted
@@ -137,6 +142,13 @@ class Source:
         if own.action_names and not embodiment.action_names:
             config = config.model_copy(update={"withhold": (*config.withhold, "actions")})
         return replace(self, embodiment=embodiment, index=index, config=config)
+
+    def revealing(self, target: str) -> "Source":
+        """The same source with a target that it withheld from training, such as "wrists"."""
+        if target not in self.config.withhold:
+            return self
+        withhold = tuple(name for name in self.config.withhold if name != target)
+        return replace(self, config=self.config.model_copy(update={"withhold": withhold}))
 
     def identity(self) -> dict[str, Any]:
         """Describes the content, so that a resumed run can refuse changed data and name the change.

@@ -27,7 +27,7 @@ _JSON_FILES = {
 }
 _FOLDERS = {
     *("best", "checkpoint", "checkpoints", "snapshots", "stages", "variants"),
-    *("demonstrations", "recordings", "evaluation", "videos", "tensorboard"),
+    *("demonstrations", "recordings", "labels", "evaluation", "videos", "tensorboard"),
 }
 _WRITTEN = _JSON_FILES | _FOLDERS | {"metrics.jsonl", "report.html", "wandb.json"}
 
@@ -70,6 +70,11 @@ class RunFolder:
     @property
     def recordings(self) -> Path:
         return self.path / "recordings"
+
+    @property
+    def labels(self) -> Path:
+        """Holds the wrist motion that the model estimated for video without poses."""
+        return self.path / "labels"
 
     @property
     def evaluation(self) -> Path:

@@ -1,7 +1,6 @@
 """Chooses among opened sources and their episodes, and reveals what they withheld from training."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -65,7 +64,4 @@ def as_configs(data: Datasets) -> list[SourceConfig]:
 
 def revealing(source: Source, target: str) -> Source:
     """Gives the source with something that it withheld from training, such as `wrists`, to serve as ground truth."""
-    if target not in source.config.withhold:
-        return source
-    withhold = tuple(name for name in source.config.withhold if name != target)
-    return replace(source, config=source.config.model_copy(update={"withhold": withhold}))
+    return source.revealing(target)

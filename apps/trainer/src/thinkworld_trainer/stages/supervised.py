@@ -11,6 +11,7 @@ from future_imagination import LossConfig
 from thinkworld_episodes import Embodiment, InputError, Mixture
 from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import Batch, Manifest, ThinkWorld, to_device
+from thinkworld_policy.labelling import LabelConfig
 from thinkworld_policy.model.vla import ForwardPass
 from thinkworld_policy.processing.batch import Counts
 from thinkworld_policy.processing.loading import EVERY_STEP, StepBatches, Stream
@@ -71,6 +72,8 @@ class PostTrainConfig(ImaginingConfig):
     final_rate: float = Field(0.1, ge=0, le=1)
     cod: bool = False
     """Goes on learning the CoD from every sample that has wrist poses."""
+    labels: LabelConfig = LabelConfig()
+    """For sources with `retarget` and no wrist poses."""
     lora_tokens: bool = False
 
 
@@ -194,7 +197,7 @@ class PostTrain(ExpertStage[PostTrainConfig]):
 
     name, seed_offset = "post_train", 4
 
-    @cached_property
+    @property
     def has_video(self) -> bool:
         return any(
             "actions" not in source.targets for source in self.own_data.mixture({"future"}, self.seed).sources

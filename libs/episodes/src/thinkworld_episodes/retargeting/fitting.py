@@ -64,9 +64,9 @@ def constant(value: float) -> Fit:
 
 
 def linear(features: Callable[[Motion], Values], shown: Motion, values: Values, *, through_zero: bool) -> Fit:
-    """A regression. With `through_zero`, for deltas, no motion gives exactly no command."""
+    """A regression over the rows without NaN. With `through_zero`, for deltas, no motion gives no command."""
     inputs = features(shown)
-    known = np.isfinite(inputs).all(axis=1)
+    known = np.isfinite(inputs).all(axis=1) & np.isfinite(values)
     if not known.any():
         return constant(0)
     centre, mean = (0, 0) if through_zero else (inputs[known].mean(axis=0), values[known].mean())

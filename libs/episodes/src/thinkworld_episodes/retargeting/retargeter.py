@@ -75,12 +75,14 @@ class Retargeter:
     def describe(self) -> str:
         """Says how well the robot's own wrists explain its commands."""
         fits = dict(zip(self.embodiment.action_names, self._commands, strict=True))
+        text = f"in {self.embodiment.name}'s own demonstrations, the wrists explain"
         explained = {name: fit.explained for name, fit in fits.items() if fit.explained > 0}
-        worst = min(explained, key=explained.__getitem__, default=None)
-        text = f"the robot's wrists explain a median {np.median([*explained.values()] or 0):.0%} of the variance of its own commands"
-        text += f" ({explained[worst]:.0%} for {worst})" if worst else ""
+        if explained:
+            worst = min(explained, key=explained.__getitem__)
+            text += f" a median {np.median([*explained.values()]):.0%} of each command's variance"
+            text += f" ({explained[worst]:.0%} for {worst})"
         if idle := [name for name, fit in fits.items() if not fit.explained and not fit.moves_wrist]:
-            text += f", and nothing of {', '.join(idle)}, which are held"
+            text += f", and nothing of these channels, which are held: {', '.join(idle)}"
         return text
 
     def retarget(self, track: Track, arms: Sequence[int], shares_position: bool, reach: float) -> Retargeted:
@@ -121,10 +123,10 @@ class Retargeter:
                 wrist, channels = self._wrists[arm]
                 own = transformed(poses, np.linalg.inv(self._transform)) if self._transform else poses
                 result.state[np.ix_(usable, channels)] = solve(wrist, own, self._shown.state[seed, channels])
+        result.poses[np.isnan(result.state).any(axis=1)] = np.nan
         motion = Motion(result.poses, result.opening, result.state, [len(usable)])
         for channel, fit in self._states.items():
             result.state[:, channel] = fit.predict(motion)
-        result.poses[np.isnan(result.state).any(axis=1)] = np.nan
         for channel, (kind, fit) in enumerate(zip(self._kinds, self._commands, strict=True)):
             commands = fit.predict(motion)
             # A position may be new, but nothing may be faster or stronger than was demonstrated.
@@ -135,20 +137,10 @@ class Retargeter:
     def _fit_state(self, channel: int) -> Fit | None:
         """None for a channel that keeps the value of the nearest demonstrated posture."""
         values = self._shown.state[:, channel]
-        by_opening = self._by_opening(values, range(1))
-        if by_opening.explained >= ENOUGH_FOR_FINGERS:
-            by_position = (
-                fitting.constant(0)
-                if is_gripper(self.embodiment.state_names)[channel]
-                else self._by_position(values, range(1))
-            )
-            return (
-                max(by_opening, by_position, key=_explained)
-                if by_position.explained >= ENOUGH_FOR_POSITIONS
-                else by_opening
-            )
-        by_position = self._by_position(values, range(1))
-        return by_position if by_position.explained >= ENOUGH_FOR_POSITIONS else None
+        candidates = [(self._by_opening(values, range(1)), ENOUGH_FOR_FINGERS)]
+        if not is_gripper(self.embodiment.state_names)[channel]:
+            candidates.append((self._by_position(values, range(1)), ENOUGH_FOR_POSITIONS))
+        return _best(candidates)
 
     def _fit_command(self, channel: int, kind: ActionChannel, values: Values) -> Fit:
         shown, state = self._shown, kind.state
@@ -160,13 +152,14 @@ class Retargeter:
             return by_opening if by_opening.explained > 0 else rest
         if state is not None:
             return Fit(lambda motion: motion.state[:, state], 0, moves_wrist=False)
-        candidates = [(fitting.linear(self._steps, shown, values, through_zero=True), ENOUGH_FOR_DELTAS)]
+        # An episode ends before its last commands have moved anything.
+        lag = self._lags[-1]
+        carried_out = np.where(shown.later(lag) - shown.later(0) == lag, values, np.nan)
+        candidates = [(fitting.linear(self._steps, shown, carried_out, through_zero=True), ENOUGH_FOR_DELTAS)]
         if kind.kind == "other":
             candidates.append((self._by_position(values, self._lags), ENOUGH_FOR_POSITIONS))
             candidates.append((self._by_opening(values, self._lags), ENOUGH_FOR_FINGERS))
-        return max(
-            (fit for fit, enough in candidates if fit.explained >= enough), key=_explained, default=rest
-        )
+        return _best(candidates) or rest
 
     def _steps(self, motion: Motion) -> Values:
         """The steps of the wrists and of the arms' joints around each row, which together undo the robot's lag."""
@@ -190,6 +183,11 @@ class Retargeter:
             (fitting.opening_curve(hand, lag, self._shown, values) for hand in hands for lag in lags),
             key=_explained,
         )
+
+
+def _best(candidates: Sequence[tuple[Fit, float]]) -> Fit | None:
+    """The best of the fits that explain as much as is asked of each."""
+    return max((fit for fit, enough in candidates if fit.explained >= enough), key=_explained, default=None)
 
 
 def _explained(fit: Fit) -> float:

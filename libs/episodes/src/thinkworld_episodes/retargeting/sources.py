@@ -3,9 +3,8 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from thinkworld_episodes.indexing.cache import cache_folder, digest
 from thinkworld_episodes.indexing.index import FLAGS, Record, Summary, flagged_spans, row_type
 from thinkworld_episodes.indexing.labels import holds_for
 from thinkworld_episodes.indexing.scanning import cached_index
-from thinkworld_episodes.retargeting.retargeter import Retargeted, Retargeter
+from thinkworld_episodes.retargeting.retargeter import Retargeter
 from thinkworld_episodes.retargeting.tracks import Track, Values, integrated_track, recorded_track
 from thinkworld_episodes.sampling.statistics import by_embodiment, pooled_statistics
 from thinkworld_episodes.source import Source, Times
@@ -37,8 +36,14 @@ class RetargetedSource(Source):
 
     original: Source
     demonstrations: Sequence[Source]
-    awaits_labels: bool = False
-    """Whether it has no wrist poses, so that `with_labels` must give it its actions."""
+    mixture: MixtureConfig
+    """It split the demonstrations."""
+    has_motion: bool
+    """Whether it has wrist poses, or labels in their place."""
+
+    @property
+    def awaits_labels(self) -> bool:
+        return not self.has_motion and "actions" not in self.config.withhold
 
     @property
     def is_human(self) -> bool:
@@ -53,9 +58,15 @@ class RetargetedSource(Source):
         later = {"actions": "until the model labels it"} if self.awaits_labels else {}
         return super().lacks | later
 
-    def with_labels(self, deltas: Deltas, config: MixtureConfig) -> "RetargetedSource":
+    def with_labels(self, deltas: Deltas) -> "RetargetedSource":
         """Gives a source without poses the actions that follow from estimated wrist deltas."""
-        return _retarget(self.original, self.demonstrations, config, deltas)
+        return _retarget(self.original, self.demonstrations, self.mixture, deltas)
+
+    def revealing(self, target: str) -> Source:
+        if target not in self.original.config.withhold:
+            return self
+        revealed = _retarget(self.original.revealing(target), self.demonstrations, self.mixture, None)
+        return replace(revealed, config=Source.revealing(self, target).config)
 
     @property
     def _cameras(self) -> Sequence[str]:
@@ -113,71 +124,70 @@ def _demonstrations_for(source: Source, sources: Sequence[Source]) -> list[Sourc
 def _retarget(
     source: Source, demonstrations: Sequence[Source], config: MixtureConfig, labels: Deltas | None
 ) -> RetargetedSource:
-    robot, settings, profile = demonstrations[0].embodiment, _settings(source), source.profile
-    describes_poses = bool(profile and (profile.wrists or profile.arms))
-    is_tracked = describes_poses and "wrists" not in source.config.withhold
-    if source.format == "questions":
-        raise InputError(f"{source.name} holds questions, which have no motion: remove its `retarget`.")
-    if is_tracked and source.why_no_wrists:
-        raise InputError(f"The wrist poses of {source.name} cannot be retargeted: {source.why_no_wrists}.")
-    hands, arms = _sides(source, robot) if is_tracked else (list(range(robot.hands)),) * 2
-    shares_position = is_tracked and len((profile and profile.to_robot_frame) or ()) == 4
-
-    def track(episode: int, rows: NDArray[Any], times: Values, at: Values) -> Track | None:
-        if not is_tracked:
-            return None if labels is None else integrated_track(labels[episode])
-        poses, opening = recorded_track(rows, times, at, source.up)
-        return Track(poses[:, hands], opening[:, hands])
+    robot, is_tracked = demonstrations[0].embodiment, _is_tracked(source)
+    versions = [own.index.version for own in (source, *demonstrations)]
+    settings = robot.model_dump(), _settings(source).model_dump(), is_tracked, config.validation_fraction
+    labelled = hashlib.sha256(b"".join(deltas.tobytes() for deltas in labels or ())).hexdigest()
+    key = digest(RULES_VERSION, versions, settings, labelled)
 
     def write(folder: Path) -> Summary:
-        retargeter = Retargeter(demonstrations, config)
-        follow = partial(
-            retargeter.retarget, arms=arms, shares_position=shares_position, reach=settings.reach
-        )
-        tally = _Tally()
-        episodes = (
-            _episode(source, episode, robot, track, follow, tally) for episode in range(source.episodes)
-        )
-        summary = _write_index(folder, source, episodes, robot.fps)
-        if tally.tracked:
-            summary.problems += [f"retargeted to {robot.name}: {retargeter.describe()}", *tally.lines()]
+        follower = _Follower(source, Retargeter(demonstrations, config), labels)
+        summary = _write_index(folder, source, map(follower.episode, range(source.episodes)), robot.fps)
+        summary.problems += follower.notes()
         return summary
 
-    versions = [own.index.version for own in (source, *demonstrations)]
-    key = digest(
-        RULES_VERSION, robot.model_dump(), settings.model_dump(), is_tracked, config.validation_fraction
-    )
-    content = hashlib.sha256(b"".join(own.tobytes() for own in labels or ())).hexdigest()
-    folder = cache_folder() / "retargeted" / source.index.folder.parent.name / digest(key, versions, content)
+    folder = cache_folder() / "retargeted" / source.index.folder.parent.name / key
     index = cached_index(folder, row_type(robot, True), write)
     if is_tracked and not len(index.spans["actions"]):
         raise InputError(
-            f"{demonstrations[0].name} can follow no window of {source.name} ({index.summary.problems[-1] if index.summary.problems else 'it has no poses'}):"
-            " check its poses, their unit and `to_robot_frame`."
+            f"{demonstrations[0].name} can follow no window of {source.name}: {index.summary.problems[-1]}."
+            " Check the poses, their unit and `to_robot_frame`."
         )
 
+    withhold = set(source.config.withhold)
     # A position target means nothing without the state that it starts from, even where that state is made up.
     takes_positions = any(own.relative for own in pooled_statistics(demonstrations, config).channels)
-    shows_state = (shares_position or takes_positions) and any(
-        "state" not in own.config.withhold for own in demonstrations
-    )
-    withhold = set(source.config.withhold)
-    if not shows_state or not (is_tracked or labels):
+    robot_shows_state = any("state" not in own.config.withhold for own in demonstrations)
+    if not (robot_shows_state and (_shares_position(source) or takes_positions)):
         withhold.add("state")
     if not is_tracked:  # A label is the model's own CoD, which has nothing to teach the VLM.
         withhold.add("wrists")
-    inherited = {own.name: getattr(source, own.name) for own in fields(Source)}
-    return replace(
-        RetargetedSource(**inherited, original=source, demonstrations=demonstrations),
-        embodiment=robot,
-        config=source.config.model_copy(update={"withhold": tuple(sorted(withhold))}),
-        index=index,
-        match=f"{source.match}, retargeted to {robot.name}",
-        up=None,
-        why_no_wrists="",
-        robot_type=demonstrations[0].robot_type,
-        profile=None,
-        awaits_labels=not is_tracked and labels is None and "actions" not in withhold,
+    fields_of_source = {own.name: getattr(source, own.name) for own in fields(Source)} | {
+        "embodiment": robot,
+        "config": source.config.model_copy(update={"withhold": tuple(sorted(withhold))}),
+        "index": index,
+        "match": f"{source.match}, retargeted to {robot.name}",
+        "up": None,
+        "why_no_wrists": "",
+        "robot_type": demonstrations[0].robot_type,
+        "profile": None,
+    }
+    return RetargetedSource(
+        **fields_of_source,
+        original=source,
+        demonstrations=demonstrations,
+        mixture=config,
+        has_motion=is_tracked or labels is not None,
+    )
+
+
+def _is_tracked(source: Source) -> bool:
+    """Whether its own poses are to be used. A source that only lacks a setting for them is refused."""
+    if source.format == "questions":
+        raise InputError(f"{source.name} holds questions, which have no motion: remove its `retarget`.")
+    if (
+        not (source.profile and (source.profile.wrists or source.profile.arms))
+        or "wrists" in source.config.withhold
+    ):
+        return False
+    if source.why_no_wrists:
+        raise InputError(f"The wrist poses of {source.name} cannot be retargeted: {source.why_no_wrists}.")
+    return True
+
+
+def _shares_position(source: Source) -> bool:
+    return (
+        _is_tracked(source) and source.profile is not None and len(source.profile.to_robot_frame or ()) == 4
     )
 
 
@@ -212,53 +222,62 @@ def _period(source: Source, robot: Embodiment) -> float:
     return 1 / (robot.fps * _settings(source).slowdown)
 
 
-@dataclass
-class _Tally:
-    tracked: int = 0
-    followed: int = 0
-    has_opening: bool = False
+class _Follower:
+    """Makes the rows of a source's episodes for a robot, and counts what that robot could follow."""
 
-    def lines(self) -> Iterator[str]:
-        if not self.has_opening:
-            yield "it has no pinch or opening, so the gripper gets its usual command"
-        if lost := self.tracked - self.followed:
-            yield f"{lost:,} of its {self.tracked:,} tracked frames are out of the robot's reach, and are masked"
+    def __init__(self, source: Source, retargeter: Retargeter, labels: Deltas | None) -> None:
+        self._source, self._retargeter, self._labels = source, retargeter, labels
+        self._robot = robot = retargeter.embodiment
+        own = list(range(robot.hands))
+        self._hands, self._arms = _sides(source, robot) if _is_tracked(source) else (own, own)
+        self._tracked = self._followed = 0
+        self._has_opening = False
 
+    def episode(self, episode: int) -> tuple[Record, NDArray[Any]]:
+        """Gives an episode's record, and its rows at the robot's rate. What is not known is NaN."""
+        source, robot = self._source, self._robot
+        own = source.index.rows(*source.index.starts[episode : episode + 2])
+        times, period = _times(source, episode), _period(source, robot)
+        at = np.arange(int(times[-1] / period + 1e-6) + 1) * period
+        shown, record = nearest_frames(times, at), source.index.record(episode)
+        rows = np.zeros(len(at), row_type(robot, True))
+        rows["text"], rows["future"] = own["text"][shown], np.arange(len(at)) + robot.steps
+        rows["poses"] = rows["opening"] = rows["state"] = rows["actions"] = np.nan
+        # The source's masks, for an outage or a stall, clear every flag. Its last window may have none either.
+        sound = (own["flags"][shown] != 0) | (times[shown] > times[-1] - source.embodiment.horizon - period)
+        rows["flags"] = FLAGS["future"] * holds_for(sound, robot.steps + 1)
+        if self._labels is not None:
+            self._follow(integrated_track(self._labels[episode]), rows, sound)
+        elif _is_tracked(source):
+            poses, opening = recorded_track(own, times, at, source.up)
+            self._follow(Track(poses[:, self._hands], opening[:, self._hands]), rows, sound)
+        return record._replace(breaks=shown.searchsorted(record.breaks).tolist()), rows
 
-def _episode(
-    source: Source,
-    episode: int,
-    robot: Embodiment,
-    track_of: Callable[[int, NDArray[Any], Values, Values], Track | None],
-    follow: Callable[[Track], Retargeted],
-    tally: _Tally,
-) -> tuple[Record, NDArray[Any]]:
-    """One episode's record and rows at the robot's rate."""
-    own, times = source.index.rows(*source.index.starts[episode : episode + 2]), _times(source, episode)
-    period = _period(source, robot)
-    at = np.arange(int(times[-1] / period + 1e-6) + 1) * period
-    shown, record = nearest_frames(times, at), source.index.record(episode)
-    rows = np.zeros(len(at), row_type(robot, True))
-    rows["text"], rows["future"] = own["text"][shown], np.arange(len(at)) + robot.steps
-    rows["poses"] = rows["opening"] = rows["state"] = rows["actions"] = np.nan
-    # The source's own masks, for an outage or a stall, clear every flag. Its last window has none either.
-    tail = times[shown] > times[-1] - source.embodiment.horizon - period
-    sound = (own["flags"][shown] != 0) | tail
-    flags = FLAGS["future"] * holds_for(sound, robot.steps + 1)
-    if track := track_of(episode, own, times, at):
-        poses, opening, state, actions = follow(track)
+    def notes(self) -> Iterator[str]:
+        if self._tracked:
+            yield self._retargeter.describe()
+            if not self._has_opening:
+                yield "it has no pinch or opening, so the gripper gets its usual command"
+            if lost := self._tracked - self._followed:
+                yield f"{lost:,} of its {self._tracked:,} tracked frames are out of the robot's reach, and are masked"
+        elif _is_tracked(self._source):
+            yield "no frame has a pose of every hand that is used"
+
+    def _follow(self, track: Track, rows: NDArray[Any], sound: NDArray[np.bool_]) -> None:
+        source, steps = self._source, self._robot.steps
+        poses, opening, state, actions = self._retargeter.retarget(
+            track, self._arms, _shares_position(source), _settings(source).reach
+        )
         followed = np.isfinite(poses).all(axis=(1, 2))
+        self._tracked += int(np.isfinite(track.poses).all(axis=(1, 2)).sum())
+        self._followed += int(followed.sum())
+        self._has_opening |= bool(np.isfinite(track.opening).any())
+        followed &= np.isfinite(state).all(axis=1)
         commanded = followed & np.isfinite(actions).all(axis=1)
-        tally.tracked += int(np.isfinite(track.poses).all(axis=(1, 2)).sum())
-        tally.followed += int(followed.sum())
-        tally.has_opening |= bool(np.isfinite(track.opening).any())
-        rows["poses"], rows["opening"] = poses, opening
         state[~followed], actions[~commanded] = np.nan, np.nan
-        flags |= FLAGS["wrists"] * holds_for(sound & followed, robot.steps + 1)
-        flags |= FLAGS["actions"] * holds_for(sound & commanded, robot.steps, past_end=True)
-        rows["state"], rows["actions"] = state, actions
-    rows["flags"] = flags
-    return record._replace(breaks=shown.searchsorted(record.breaks).tolist()), rows
+        rows["poses"], rows["opening"], rows["state"], rows["actions"] = poses, opening, state, actions
+        rows["flags"] |= FLAGS["wrists"] * holds_for(sound & followed, steps + 1)
+        rows["flags"] |= FLAGS["actions"] * holds_for(sound & commanded, steps, past_end=True)
 
 
 def _write_index(

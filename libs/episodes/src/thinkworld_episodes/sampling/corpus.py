@@ -33,6 +33,11 @@ class Corpus:
             )
         return Corpus([source for source in self.sources if source.name in names], self.config)
 
+    @property
+    def awaiting_labels(self) -> list[str]:
+        """The names of the sources whose actions are to come from the model's own CoDs."""
+        return [source.name for source in self.sources if source.awaits_labels]
+
     def offers(self, target: str) -> bool:
         """Whether any source can feed a target, such as `actions`."""
         return any(target in source.targets for source in self.sources)

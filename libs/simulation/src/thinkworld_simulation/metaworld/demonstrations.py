@@ -32,6 +32,7 @@ _ATTEMPTS = 20
 _EPISODES = 20
 _MORE_EPISODES = {"reach": 120, "push": 100}
 """These draw a goal as well as an object, so an imitator needs more scenes to cover them."""
+_OWN_VIEW = View(look_at=(0, 0.72, 0.13), distance=0.7, azimuth=130, elevation=-40, field_of_view=46)
 
 
 class RecordConfig(BaseModel):
@@ -57,10 +58,8 @@ class RecordConfig(BaseModel):
     """Records random motion in each task's scene, in place of the task."""
     body: Literal["robot", "hand"] = "robot"
     """`hand` draws a simulated hand that makes the same motion, filmed by one camera."""
-    hand_view: View | Literal["robot"] = View(
-        look_at=(0, 0.72, 0.13), distance=0.7, azimuth=130, elevation=-40, field_of_view=46
-    )
-    """The camera that videos the hand: its own, or with `robot` the robot's main camera."""
+    hand_view: View | Literal["own", "robot"] = _OWN_VIEW
+    """The camera that films the hand: any view, its `own`, which is the default, or the `robot`'s main camera."""
     hand_frame: Literal["robot", "camera"] = "robot"
     """The frame of the hand's wrist poses. `camera` is that of `hand_view`, as a hand tracker reports them."""
     shifts: tuple[Shift, ...] = Field(default=("none",), min_length=1)
@@ -88,8 +87,10 @@ class RecordConfig(BaseModel):
         return {name: value for name, value in dump(self).items() if (name, value) != ("hand_frame", "robot")}
 
     def hand_camera(self, world: MetaWorldConfig) -> View:
-        """Returns the camera that videos the hand in `world`."""
-        return world.main if self.hand_view == "robot" else self.hand_view
+        """Returns the camera that films the hand in `world`."""
+        if isinstance(self.hand_view, View):
+            return self.hand_view
+        return world.main if self.hand_view == "robot" else _OWN_VIEW
 
     def to_robot_frame(self, world: MetaWorldConfig) -> NDArray[np.float64]:
         """States the transform from the frame of the recorded wrist poses to the robot's.
