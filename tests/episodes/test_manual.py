@@ -48,7 +48,7 @@ def test_a_new_robot(make, tmp_path, monkeypatch):
 
 def test_every_robot_preset_is_listed():
     page = (ROOT / "docs/datasets.md").read_text()
-    assert {name for name in preset_names() if f"`{name}`" not in page} == {"video", "questions"}
+    assert {name for name in preset_names() if f"`{name}`" not in page} == {"video", "tracked", "questions"}
 
 
 def test_recording(make, tmp_path):

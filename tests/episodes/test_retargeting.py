@@ -156,7 +156,7 @@ def test_a_joint_controlled_arm_follows_by_inverse_kinematics(tmp_path, make):
 
 def test_egodex_gives_the_g1_joint_targets_and_a_pinch(samples):
     urdf = samples / "urdf/g1/g1_body29_hand14.urdf"
-    robot, hand = retargeted(
+    _, hand = retargeted(
         SourceConfig(path=samples / "lerobot_v21_g1_mini", urdf=urdf),
         SourceConfig(path=samples / "egodex", retarget={"hand": "right"}),
     )

@@ -19,9 +19,11 @@ def read(tmp_path, text):
     "text",
     [
         CLEAN,
-        "\ufeffMy track\r\n\r\nTime (ms);X [cm];Y [cm];Z [cm];Pinch (mm);\r\n0;50;-25;100;80;\r\n;;;;\r\n100;60,0;-25;100;20\r\n",
+        "\ufeffMy track\r\n\r\nTime (ms);X [cm];Y [cm];Z [cm];Pinch (mm);\r\n"
+        "0;50;-25;100;80;\r\n;;;;\r\n100;60,0;-25;100;20\r\n",
         "frame\tz_mm\ty_mm\tx_mm\topening\ttime_s\n2\t1e3\t\u2212250\t600\t0\t.1\n1\t1000\t-250\t+500\t1\t0\n",
-        "time_s, x_m, y_m, z_m, qw, qx, qy, qz, opening\n0, 0.5, -0.25, 1, 1, 0, 0, 0, 1\n0.1, 0.6, -0.25, 1, -1, 0, 0, 0, 0",
+        "time_s, x_m, y_m, z_m, qw, qx, qy, qz, opening\n"
+        "0, 0.5, -0.25, 1, 1, 0, 0, 0, 1\n0.1, 0.6, -0.25, 1, -1, 0, 0, 0, 0",
     ],
 )
 def test_the_header_decides_units_and_order(tmp_path, text):
