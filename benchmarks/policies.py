@@ -90,11 +90,11 @@ class Comparison:
         return self.options.out / "tuned" / f"{suite}-{policy}.json"
 
     def choice(self, suite: str, policy: str) -> tuple[str, str, str]:
-        """A peer's candidate and inference, and where they were tuned. The first suite stands in for others."""
+        """A peer's candidate and inference, and how they were chosen. The first suite stands in for others."""
         for tuned_on in [suite] if suite == "real" else [suite, "demo"]:
             if stored := read(self.choice_file(tuned_on, policy)):
-                return stored["candidate"], stored["inference"], f"tuned on {tuned_on}"
-        return *UNTUNED, "not tuned"
+                return stored["candidate"], stored["inference"], stored["origin"]
+        return *UNTUNED, report.NOT_TUNED
 
     def cell(
         self, suite: str, policy: str, seed: int, fraction: float = 1.0, choice: tuple[str, ...] = ()
@@ -156,7 +156,10 @@ def tune(comparison: Comparison, suite: str, policy: str) -> None:
         best = report.best(tried)
     report.print_tuning(f"{policy} on {suite}", tried, best)
     if best:
-        write(comparison.choice_file(suite, policy), {"candidate": best[0], "inference": best[1]})
+        count = sum(1 for cell in tried.values() if cell and cell.result())
+        origin = f"best of {count} on {suite} at {tried[best].training.seconds:g} s"
+        choice = {"candidate": best[0], "inference": best[1], "origin": origin}
+        write(comparison.choice_file(suite, policy), choice)
 
 
 def run(options: argparse.Namespace) -> None:

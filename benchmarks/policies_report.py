@@ -16,6 +16,7 @@ Key = TypeVar("Key")
 FAILURE_TARGETS = {"demo": 2.0, "few": 2.0, "grasp": 1.5}
 """The best peer's failures over ours."""
 TIME_TARGET, ERROR_TARGET = 2.0, 0.8
+NOT_TUNED = "not tuned"
 TITLES = {OURS: "ThinkWorld", "act": "ACT", "diffusion": "Diffusion Policy"}
 
 
@@ -73,6 +74,9 @@ def print_report(
 
     shorter = {f"curve at {fraction:g}": rows for fraction, rows in curve.items() if fraction < 1}
     missing = [line for name, rows in (tables | shorter).items() if (line := _missing(name, rows))]
+    for suite, own in choices.items():
+        if untuned := [policy for policy, choice in own.items() if choice.endswith(NOT_TUNED)]:
+            missing.append(f"{suite}: --tune for {', '.join(untuned)}")
     if "real" not in tables:
         missing.append("real: no --data")
     if missing:

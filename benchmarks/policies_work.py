@@ -55,14 +55,15 @@ def compute(cell: Cell, peer_python: str) -> None:
     torch.set_num_threads(1)
     console.quiet = True
     cell.folder.parent.mkdir(parents=True, exist_ok=True)
-    with as_command(), FileLock(f"{cell.folder}.lock"), tempfile.TemporaryDirectory() as scratch:
+    with as_command(), tempfile.TemporaryDirectory() as scratch:
         os.environ["THINKWORLD_CACHE"] = scratch
         data = _dataset(cell)
         side = Ours(cell, data) if isinstance(cell.training, OurTraining) else Peer(cell, data, peer_python)
-        if not cell.training_file.exists():
-            shutil.rmtree(cell.folder, ignore_errors=True)  # A resumed run's time would be unknown.
-            cell.folder.mkdir()
-            write(cell.training_file, side.train())
+        with FileLock(f"{cell.folder}.lock"):
+            if not cell.training_file.exists():
+                shutil.rmtree(cell.folder, ignore_errors=True)  # A resumed run's time would be unknown.
+                cell.folder.mkdir()
+                write(cell.training_file, side.train())
         if not cell.score_file.exists():
             write(cell.score_file, side.replay() if isinstance(cell.suite, Real) else _simulate(cell, side))
 
@@ -112,7 +113,9 @@ class Ours:
 
     def train(self) -> dict[str, Any]:
         cell, training = self._cell, self._cell.training
-        overrides = [*training.overrides, f"seed={cell.seed}", f"machine.device={cell.device}"]
+        lengths = tuple(f"{stage}.{key}" for stage in training.steps for key in ("epochs", "min_steps"))
+        overrides = [override for override in training.overrides if not override.startswith(lengths)]
+        overrides += [f"seed={cell.seed}", f"machine.device={cell.device}"]
         overrides += [f"{stage}.steps={steps}" for stage, steps in training.steps.items()]
         recipe = load_recipe(training.recipe, self._data, overrides)
         if not isinstance(cell.suite, Real) and recipe.simulation:
