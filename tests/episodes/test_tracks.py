@@ -1,5 +1,9 @@
 """Files of wrist poses beside plain videos."""
 
+import re
+import tomllib
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -79,3 +83,13 @@ def test_tracks_follow_their_videos_at_the_sources_rate(tmp_path, make):
     assert source.sample(1, 15).wrists is None
     problems = "\n".join(source.problems)
     assert "add b.wrists.csv" in problems and "c.wrists.csv bears no video's name" in problems
+
+
+def test_the_manuals_track_and_transform(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/videos.md").read_text()
+    track = read(tmp_path, re.findall(r"```csv\n(.*?)```", page, re.DOTALL)[1])
+    poses, opening = track.at("hand", np.array([0, 0.07]))
+    recipe = tomllib.loads(re.findall(r"```toml\n(.*?)```", page, re.DOTALL)[1])
+    transform = SourceConfig(**recipe["data"]["sources"][1]).to_robot_frame
+    np.testing.assert_allclose(np.array(transform) @ [*poses[0, :3], 1], (0.35, 0.1205, 0.3402, 1))
+    assert opening[0] == pytest.approx(55 / 60) and np.isnan(poses[1]).all()

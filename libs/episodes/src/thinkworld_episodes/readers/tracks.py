@@ -89,7 +89,7 @@ class TrackFile:
         seen = (np.abs(poses) < LOST * METRES["mm"]).all(axis=1) & poses[:, :3].any(axis=1)
         seen &= np.abs(np.linalg.norm(poses[:, 3:], axis=1) - 1) < UNIT_TOLERANCE
         if f"{side}confidence" in self._header:
-            seen &= self._share(f"{side}confidence") >= MIN_CONFIDENCE
+            seen &= ~(self._share(f"{side}confidence") < MIN_CONFIDENCE)  # An empty cell says nothing.
         poses[~seen] = np.nan
         return Hand(self._without_jumps(poses[self._order]), self._opening(side)[self._order, None])
 
