@@ -196,6 +196,19 @@ def test_the_frame_cache_is_bounded_and_changes_no_sample(make, roots, monkeypat
     assert run(10) == expected
 
 
+def test_with_no_setting_a_source_is_decoded_once_if_it_fits(roots, monkeypatch):
+    source, cache = open_source(roots["robot"]), type(FRAMES)()
+    monkeypatch.setattr("thinkworld_episodes.source.FRAMES", cache)
+    with monkeypatch.context() as patch:
+        frame = next(iter(source.sample(0, 0, MixtureConfig(frame_cache_mb=0)).observation.images.values()))
+        patch.setattr("thinkworld_episodes.source.default_limit", lambda: 10 * frame.nbytes)
+        source.sample(0, 0, MixtureConfig())
+        assert cache.bytes == 0
+    first = source.sample(0, 0, MixtureConfig())
+    monkeypatch.delattr("thinkworld_episodes.source.read_clip")
+    assert source.sample(0, 0, MixtureConfig()).future is first.future
+
+
 @pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="counts Linux's descriptors")
 def test_open_files_stay_few(make, tmp_path):
     source = open_source(make.lerobot(tmp_path, "v2.1", lengths=[2] * 30))

@@ -123,11 +123,11 @@ class MixtureConfig(Settings):
     """Leaves out faster sources, as the paper does with 50 Hz RoboCOIN in action SFT."""
     max_side: int | None = Field(default=None, ge=16)
     """Shrinks larger images while decoding. The paper keeps the recorded size."""
-    frame_cache_mb: float = Field(default=0, ge=0)
-    """Decoded frames that each process keeps."""
+    frame_cache_mb: float | None = Field(default=None, ge=0)
+    """Decoded frames that each process keeps. By default those of any source that fits in its share of the memory."""
     neighbours: int | None = Field(default=None, ge=1, le=64)
     """Consecutive training samples that come from one stretch of an episode, a horizon apart.
 
     They share most of their history, which is then decoded once. By default 4, or 1 where that would save
-    nothing: with a frame cache, or with no history.
+    nothing: with `frame_cache_mb` set, or with no history.
     """

@@ -15,7 +15,7 @@ from thinkworld_episodes.embodiments.profile import Profile
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.indexing.index import FLAGS, Index, Record
 from thinkworld_episodes.media.clips import ImageReader, read_clip, video_times
-from thinkworld_episodes.media.frame_cache import FRAMES
+from thinkworld_episodes.media.frame_cache import FRAMES, default_limit
 from thinkworld_episodes.sampling.history import even_history, history_indices
 from thinkworld_episodes.types import Embodiment, Image, Observation, Sample, WristPath
 
@@ -330,7 +330,8 @@ class Source:
         times: Times,
         config: MixtureConfig,
     ) -> dict[int, Image]:
-        view, limit = (self.index.version, camera, config.max_side, start), config.frame_cache_mb * 2**20
+        view, unasked = (self.index.version, camera, config.max_side, start), config.frame_cache_mb is None
+        limit = default_limit() if config.frame_cache_mb is None else config.frame_cache_mb * 2**20
         images: dict[int, Any] = {frame: FRAMES.get((view, frame)) if limit else None for frame in frames}
         if missing := [frame for frame in frames if images[frame] is None]:
             # Past its last image an episode repeats it, since the video goes on with the next episode.
@@ -350,7 +351,9 @@ class Source:
                 # Samples share these arrays, so an edit in place would corrupt the others.
                 image.flags.writeable = False
                 images[frame] = image
-                if limit:
+                # Of a source that does not fit, a frame would be gone before it was drawn again.
+                whole = image.nbytes * int(self.index.starts[-1]) * len(self.embodiment.cameras)
+                if limit and not (unasked and whole > limit):
                     FRAMES.put((view, frame), image, limit)
         return images
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from thinkworld_policy.model.generation import Thoughts as Thoughts
     from thinkworld_policy.model.generation import score as score
     from thinkworld_policy.model.generation import think as think
-    from thinkworld_policy.model.vla import ForwardPass as ForwardPass
+    from thinkworld_policy.model.outputs import ForwardPass as ForwardPass
     from thinkworld_policy.model.vla import ThinkWorld as ThinkWorld
     from thinkworld_policy.processing.augmentation import AugmentationConfig as AugmentationConfig
     from thinkworld_policy.processing.batch import Batch as Batch
@@ -42,7 +42,8 @@ _NAMES = {
     "model.build": ("ModelConfig", "build_model"),
     "checkpoint.manifest": ("Manifest", "StageRecord"),
     "checkpoint.storage": ("load_model", "save_model"),
-    "model.vla": ("ForwardPass", "ThinkWorld"),
+    "model.outputs": ("ForwardPass",),
+    "model.vla": ("ThinkWorld",),
     "processing.processor": ("Processor", "PromptConfig", "TooLongError", "motion_of"),
     "inference.planning": ("Plan",),
     "inference.runtime": ("Policy",),

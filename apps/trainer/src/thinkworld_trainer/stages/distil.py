@@ -5,7 +5,7 @@ from torch import Tensor
 
 from thinkworld_episodes import InputError
 from thinkworld_policy import Batch, ThinkWorld
-from thinkworld_policy.model.vla import ForwardPass
+from thinkworld_policy.model.outputs import ForwardPass
 from thinkworld_policy.processing.batch import Counts
 from thinkworld_policy.processing.loading import Stream
 from thinkworld_trainer.engine import ParameterGroup, Split

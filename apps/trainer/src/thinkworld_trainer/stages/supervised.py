@@ -12,7 +12,7 @@ from thinkworld_episodes import Embodiment, InputError, Mixture
 from thinkworld_episodes.plugins import Reference, resolve
 from thinkworld_policy import Batch, Manifest, ThinkWorld, to_device
 from thinkworld_policy.labelling import LabelConfig
-from thinkworld_policy.model.vla import ForwardPass
+from thinkworld_policy.model.outputs import ForwardPass
 from thinkworld_policy.processing.batch import Counts
 from thinkworld_policy.processing.loading import EVERY_STEP, StepBatches, Stream
 from thinkworld_trainer.engine import MicroBatchLoss, ParameterGroup, Settings, Split

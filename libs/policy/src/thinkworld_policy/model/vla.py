@@ -3,8 +3,6 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -19,6 +17,7 @@ from thinkworld_policy.backbones.attention import KVCache
 from thinkworld_policy.backbones.base import Backbone
 from thinkworld_policy.checkpoint.manifest import Manifest
 from thinkworld_policy.model.lora import Lora
+from thinkworld_policy.model.outputs import ForwardPass, SuffixOutput
 from thinkworld_policy.processing.batch import Batch, Counts, Frame, Prompts, Turns, to_device
 from thinkworld_policy.processing.processor import Processor
 from thinkworld_policy.processing.vocabulary import Vocabulary
@@ -33,36 +32,6 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
-@dataclass(frozen=True)
-class SuffixOutput:
-    """The result of teacher-forcing `G` assistant turns after each of `B` prompts."""
-
-    hidden: Tensor
-    """`[B, G, T, width]`: the language model's final hidden states."""
-    log_probs: Tensor
-    """`[B, G, T]`: the log-probability of each supervised token, and 0 elsewhere."""
-    imagined: Tensor | None
-    """`[turns with future queries, patches, features]`, or None if no turn has queries."""
-
-
-@dataclass(frozen=True)
-class ForwardPass:
-    """What `model(batch)` computes. The last three are None if the batch has no CoD, answer or future."""
-
-    _cache: Callable[[], KVCache]
-    hidden: Tensor | None = None
-    """`[B, 1, T, width]`: the final hidden states of the assistant's turns."""
-    log_probs: Tensor | None = None
-    """`[B, 1, T]`: the log-probability of each supervised token, and 0 elsewhere."""
-    imagined: Tensor | None = None
-    """`[len(batch.futures), patches, features]`."""
-
-    @cached_property
-    def cache(self) -> KVCache:
-        """The prompts' keys and values. Padding them takes time and memory, so it waits until they are wanted."""
-        return self._cache()
 
 
 class ThinkWorld(nn.Module):

@@ -133,7 +133,9 @@ class Processor:
         self._within_limit(prompt, len(turn.ids))
         if augmentation and augmentation.patch_dropout:
             prompt = prompt.drop_patches(augmentation.patch_dropout, rng)
-        pixels = tuple(image.pixels(distortion) for image in prompt.images)
+        pixels = tuple(
+            image.pixels(distortion) if distortion else image.remembered_pixels() for image in prompt.images
+        )
         window = (embodiment.steps, 6 * embodiment.hands)
         return Example(prompt, pixels, turn, window, current, future, actions, seed)
 

@@ -1,5 +1,6 @@
 """One prompt: token ids, their positions, and the images that fill its visual tokens."""
 
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,9 @@ from torch.nn import functional as F
 from thinkworld_episodes import Image
 from thinkworld_policy.processing.augmentation import Augmentation
 from thinkworld_policy.processing.vocabulary import Vocabulary
+
+_RESIZED: dict[tuple[int, tuple[int, int]], Tensor] = {}
+"""By a frame's identity and the size. An entry goes when its frame does."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,16 @@ class VisionInput:
         if augmentation is None:
             return resize(frames, self.size)
         return augmentation.distort(resize(augmentation.crop(frames), self.size))
+
+    def remembered_pixels(self) -> Tensor:
+        """`pixels()`, resizing each frame only once. For a dataset's frames, which are read-only and never change."""
+        if self.frames[0].shape[:2] == self.size or any(frame.flags.writeable for frame in self.frames):
+            return self.pixels()
+        for frame in self.frames:
+            if (key := (id(frame), self.size)) not in _RESIZED:
+                _RESIZED[key] = VisionInput((frame,), self.size).pixels()
+                weakref.finalize(frame, _RESIZED.pop, key)
+        return torch.cat([_RESIZED[id(frame), self.size] for frame in self.frames])
 
 
 def resize(frames: Tensor, size: tuple[int, int]) -> Tensor:
