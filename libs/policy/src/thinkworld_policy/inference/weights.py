@@ -64,7 +64,7 @@ def _quantize(part: nn.Module, precision: Precision) -> None:
             granularity=quantization.PerRow(), set_inductor_config=False
         )
     else:
-        # Not the inputs: on a CPU without VNNI, torch multiplies integers 30 times more slowly than floats.
+        # Not the inputs: on a CPU without VNNI, torch multiplies integers over 20 times more slowly than floats.
         config = quantization.Int8WeightOnlyConfig(set_inductor_config=False)
     quantization.quantize_(part, config, _fits_kernels)
 
