@@ -20,7 +20,8 @@ class StandInConfig(RobotConfig):
     sensors: dict[str, float] = field(default_factory=dict)
     # Each camera's height and width.
     images: dict[str, list[int]] = field(default_factory=dict)
-    use_degrees: bool = True
+    # None is a robot with no such setting.
+    use_degrees: bool | None = True
     # After this many actions, the next observation acts as Ctrl-C.
     steps: int | None = None
     # Gets the actions as JSON on disconnecting.

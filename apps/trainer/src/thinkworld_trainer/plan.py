@@ -95,7 +95,7 @@ class Plan:
             elif not stage.streams("train"):
                 self.notes.append(f"Skipping {stage.name}: no source has the targets that it learns from.")
             elif isinstance(stage, Rl) and not thinks:
-                self.notes.append("Skipping rl: vlm_sft had no wrist poses, so there is no CoD to reinforce.")
+                self.notes.append("Skipping rl: no wrist poses have taught the model a CoD to reinforce.")
             elif isinstance(stage, Distil) and not acts:
                 self.notes.append("Skipping distil: no stage has trained the expert.")
             elif config.epochs and (reason := self._cannot_help(stage, stages)):

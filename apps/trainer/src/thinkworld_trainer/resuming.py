@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -77,6 +77,10 @@ def continue_run(recipe: Recipe, stages: Sequence[Stage], folder: RunFolder, is_
             )
         if longer and is_main:
             folder.write("recipe", _stored_form(recipe) | {"continued": {longer[0]: done[longer[0]]}})
+        if not longer:
+            console.print(
+                f"The new settings give the steps that the run has had: raise {last}.steps for more."
+            )
     continued = folder.read("recipe").get("continued", {})
     for stage in stages:
         stage.first_step = continued.get(stage.name, 0)
@@ -139,9 +143,17 @@ def refuse_changes(folder: RunFolder, name: str, before: Mapping[str, Any], now:
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    old, new = ({key: json.dumps(value) for key, value in flatten(fields)} for fields in (before, now))
+    old, new = ({key: json.dumps(value) for key, value in _leaves(fields)} for fields in (before, now))
     changed = [key for key in old | new if old.get(key, "null") != new.get(key, "null")]
     return [f"{key} was {old.get(key, 'absent'):.200}, now {new.get(key, 'absent'):.200}" for key in changed]
+
+
+def _leaves(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """As `flatten`, but also opens the list of sources, so that a message can name the one setting that differs."""
+    for key, value in flatten(fields):
+        yield from (
+            flatten({key: dict(enumerate(value))}) if key == "data.sources" and value else [(key, value)]
+        )
 
 
 def _stored_form(recipe: Recipe) -> dict[str, Any]:

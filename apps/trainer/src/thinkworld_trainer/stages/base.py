@@ -113,7 +113,7 @@ class Stage(ABC, Generic[Config]):
         if not self.data.sources:
             return f"up to {length}" if self.config.epochs else length
         epochs = self.config.steps * self.config.batch / self._windows
-        return f"{length}, {epochs:,.1f} epochs of {self._windows:,} windows"
+        return f"{length}, {epochs:,.2f} epochs of {self._windows:,} windows"
 
     def check(self, model: ThinkWorld) -> list[str]:
         """Refuses, before any stage has run, what this one cannot train. Returns what it will have to leave out."""

@@ -43,6 +43,10 @@ def _is_lerobot(folder: str | Path) -> bool:
     return os.path.isfile(f"{folder}/meta/info.json")  # noqa: PTH113 - called for every folder of a source
 
 
+def _lerobot_around(path: Path) -> Path | None:
+    return next(filter(_is_lerobot, path.parents[:4]), None)
+
+
 class Survey:
     """What lies under a path, not looking inside LeRobot datasets or Zarr groups.
 
@@ -119,6 +123,10 @@ class Survey:
             "ROS bags": self.ros,
         }
         kinds = [kind for kind, found in present.items() if found]
+        if kinds == ["videos"] and (dataset := _lerobot_around(self.path)):
+            return [
+                f"only the videos of the LeRobot dataset {dataset} are read: give that folder for its actions"
+            ]
         if len(kinds) < 2:
             return []
         return [
@@ -189,6 +197,8 @@ class Survey:
                 " LeRobot: read its messages with the `rosbags` or `mcap` package, take each topic's latest message"
                 " at one fixed rate, and pass each episode to `thinkworld_episodes.LeRobotWriter`."
             )
+        if dataset := _lerobot_around(path):
+            raise InputError(f"{path} is a part of a LeRobot dataset: give {dataset}.")
         raise InputError(f"{path} holds nothing to train on: give {FORMATS}, or {OWN_READER}.")
 
 

@@ -124,6 +124,5 @@ def _choose_robot(
 
 
 def _describe(robot: Embodiment) -> str:
-    return (
-        f"the cameras {list(robot.cameras)} and the actions {list(robot.action_names)} at {robot.fps:g} fps"
-    )
+    unit = f' with joint_unit "{robot.joint_unit}"' if robot.joint_unit else ""
+    return f"the cameras {list(robot.cameras)} and the actions {list(robot.action_names)}{unit} at {robot.fps:g} fps"

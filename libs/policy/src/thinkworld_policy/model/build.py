@@ -154,7 +154,7 @@ def _expert(config: ModelConfig, backbone: Backbone, robots: list[Embodiment], w
     if expert.config.context_width != backbone.kv_width:
         raise InputError(
             f"{config.expert_weights} reads keys of width {expert.config.context_width}, but this backbone's"
-            f" are {backbone.kv_width} wide: leave model.expert_weights out."
+            f" are {backbone.kv_width} wide: set model.expert_weights=none, for a new expert."
         )
     return expert
 
