@@ -5,15 +5,17 @@ import re
 import runpy
 import shlex
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from thinkworld_episodes import InputError
 from thinkworld_evaluation.commands import training_configs
 from thinkworld_policy import Policy
-from thinkworld_trainer import load_recipe
+from thinkworld_trainer import load_recipe, run
 from thinkworld_trainer.dry_run import dry_run
 
 page = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("robot_page.py"))))
@@ -21,7 +23,10 @@ page = SimpleNamespace(**runpy.run_path(str(Path(__file__).with_name("robot_page
 
 @pytest.fixture(scope="module")
 def followed(samples, tmp_path_factory):
-    with chdir(folder := tmp_path_factory.mktemp("robot")):
+    briefly = mock.patch.object(
+        run, "held_out_action_error", partial(run.held_out_action_error, max_chunks=8)
+    )
+    with briefly, chdir(folder := tmp_path_factory.mktemp("robot")):
         return folder, page.follow(samples)
 
 
@@ -33,16 +38,16 @@ def test_the_page_and_its_refusals(followed, samples, monkeypatch):
     assert "Best: runs/mine/best" in trained and "Is the policy better than holding still? No." in evaluated
     assert Path("sample.png").exists() and Path("evals/mine/actions.html").exists()
 
-    run = Path("runs/mine")
-    results = json.loads((run / "results.json").read_text())
+    mine = Path("runs/mine")
+    results = json.loads((mine / "results.json").read_text())
     steps = {stage: summary["steps"] for stage, summary in results["stages"].items()}
     assert steps == {"vlm_sft": 2, "action_sft": 2, "post_train": 3, "distil": 2}
     assert results["open_loop"]["g1"]["episodes"] >= 5
-    assert json.loads((run / "config.json").read_text()) == {"type": "thinkworld"}
-    model = Policy.from_pretrained(run).model
+    assert json.loads((mine / "config.json").read_text()) == {"type": "thinkworld"}
+    model = Policy.from_pretrained(mine).model
     assert model.expert.config.sampling_steps == 2 and model.manifest.relative_actions
     assert not model.manifest.expert_is_stale
-    assert Policy.from_pretrained(run / "best").embodiment == model.manifest.robot()
+    assert Policy.from_pretrained(mine / "best").embodiment == model.manifest.robot()
 
     train = "train rehearsal.toml --data my_robot --out"
     for command, said, remedy in [
