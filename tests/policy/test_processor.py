@@ -119,6 +119,26 @@ def test_one_augmentation_is_replayed_over_all_frames(model, make_sample):
     assert model.processor.example(sample, 1).future.id == "cacheable"
 
 
+def test_a_frame_gets_only_its_own_few_versions(model, make_sample):
+    config = AugmentationConfig(versions=2, wrist_dropout=0)
+    sample = replace(make_sample(size=(16, 16)), future_id="future")
+    examples = [model.processor.example(sample, seed, augmentation=config) for seed in range(12)]
+    assert len(torch.stack([example.pixels[-2] for example in examples]).unique(dim=0)) == 2
+    assert len({(example.future.id, example.future.pixels.numpy().tobytes()) for example in examples}) == 2
+    assert len({example.future.id for example in examples}) == 2
+    front = sample.observation.images["front"]
+    draws = [
+        {config.draw(np.random.default_rng(seed), frame) for seed in range(12)} for frame in (front, ~front)
+    ]
+    assert not draws[0] & draws[1]
+
+
+def test_gray_images_are_drawn_at_their_rate(model, make_sample):
+    config, sample = AugmentationConfig(gray_probability=0.25), make_sample(size=(16, 16))
+    views = [model.processor.example(sample, seed, augmentation=config).pixels[-1] for seed in range(60)]
+    assert 7 <= sum(bool((view == view[:, :1]).all()) for view in views) <= 23
+
+
 @pytest.mark.parametrize("turns", [-0.5, -0.05, 0, 0.013, 0.3])
 def test_hue_is_torchvisions(turns):
     levels = torch.arange(0, 256, 15, dtype=torch.uint8)

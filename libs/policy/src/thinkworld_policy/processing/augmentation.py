@@ -1,10 +1,13 @@
 """The paper's image augmentation, drawn once and replayed over all the frames of a sample."""
 
 from dataclasses import dataclass, replace
+from zlib import crc32
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 from torch import Tensor
+
+from thinkworld_episodes import Image
 
 
 def turn_hue(frames: Tensor, turns: float) -> Tensor:
@@ -33,6 +36,9 @@ class Augmentation:
     colors: tuple[tuple[int, float], ...]
     """Which of brightness, contrast, saturation and hue to adjust and by how much, in order."""
     blur: float | None
+    gray: bool = False
+    recurs: bool = False
+    """Whether this frame will get the same draw again, so that the result is worth keeping."""
 
     def without_geometry(self) -> "Augmentation":
         """For answers that name points in the image, which must stay where they are."""
@@ -52,6 +58,8 @@ class Augmentation:
             frames = tf.rotate(frames, self.degrees)
         for which, amount in self.colors:
             frames = adjustments[which](frames, amount)
+        if self.gray:
+            frames = tf.rgb_to_grayscale(frames, 3).contiguous()
         return tf.gaussian_blur(frames, [5, 5], [self.blur]) if self.blur else frames
 
 
@@ -74,13 +82,22 @@ class AugmentationConfig(BaseModel):
     """The range of brightness, contrast and saturation around 1."""
     hue: float = Field(0.05, ge=0, le=0.5)
     blur_probability: float = Field(0.2, ge=0, le=1)
+    gray_probability: float = Field(0.0, ge=0, le=1)
+    versions: PositiveInt | None = None
+    """Gives each frame only this many different draws, so that a frozen tower encodes each of them once."""
 
-    def draw(self, rng: np.random.Generator) -> Augmentation | None:
+    def draw(self, rng: np.random.Generator, frame: Image | None = None) -> Augmentation | None:
+        """Draws the distortion of a sample whose main view is `frame`."""
         if not self.images:
             return None
+        recurs = False
+        if self.versions and frame is not None:
+            rng, recurs = np.random.default_rng([crc32(frame.tobytes()), rng.integers(self.versions)]), True
         side = self.crop_area**0.5
         top, left = rng.uniform(0, 1 - side, 2).tolist()
         amounts = [*rng.uniform(1 - self.color, 1 + self.color, 3).tolist(), rng.uniform(-self.hue, self.hue)]
         colors = tuple((which, amounts[which]) for which in rng.permutation(4).tolist())
         blur = rng.uniform(0.1, 1.0) if rng.random() < self.blur_probability else None
-        return Augmentation(side, top, left, rng.uniform(-self.degrees, self.degrees), colors, blur)
+        degrees = rng.uniform(-self.degrees, self.degrees)
+        gray = bool(self.gray_probability) and rng.random() < self.gray_probability
+        return Augmentation(side, top, left, degrees, colors, blur, gray, recurs)

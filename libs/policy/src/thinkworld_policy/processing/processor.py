@@ -110,7 +110,7 @@ class Processor:
         if augmentation:
             rng = np.random.default_rng(seed)
             observation = _drop_inputs(sample, augmentation, rng)
-            distortion = augmentation.draw(rng)
+            distortion = augmentation.draw(rng, observation.images.get(embodiment.cameras[0]))
 
         current = future = actions = None
         if sample.answer is not None:
@@ -233,7 +233,9 @@ class Processor:
         # The aspect ratio stays until DINO squares it, so that a rotation matches the prompt's.
         shrink = min(1.0, self.future_size / min(image.shape[:2]))
         size = round(image.shape[0] * shrink), round(image.shape[1] * shrink)
-        return Frame(VisionInput((image,), size).pixels(distortion)[0], None if distortion else name)
+        if distortion and name is not None:
+            name = (name, distortion) if distortion.recurs else None
+        return Frame(VisionInput((image,), size).pixels(distortion)[0], name)
 
     def _within_limit(self, prompt: Prompt, turn_tokens: int = 0) -> Prompt:
         tokens = len(prompt.ids) + turn_tokens

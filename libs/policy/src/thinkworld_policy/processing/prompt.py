@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -12,11 +13,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from thinkworld_episodes import Image
+from thinkworld_episodes.media.frame_cache import FrameCache
 from thinkworld_policy.processing.augmentation import Augmentation
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
 _RESIZED: dict[tuple[int, tuple[int, int]], Tensor] = {}
 """By a frame's identity and the size. An entry goes when its frame does."""
+_DISTORTED, _DISTORTED_BYTES = FrameCache(), 2**29
+"""Distorting a small image takes longer than the rest of its sample's preparation."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,14 @@ class VisionInput:
         frames = torch.from_numpy(np.array(self.frames).transpose(0, 3, 1, 2))
         if augmentation is None:
             return resize(frames, self.size)
-        return augmentation.distort(resize(augmentation.crop(frames), self.size))
+        checksums = (crc32(frame.tobytes()) for frame in self.frames)
+        key = (augmentation, self.size, *checksums) if augmentation.recurs else None
+        if (kept := _DISTORTED.get(key)) is not None:
+            return torch.from_numpy(kept)
+        distorted = augmentation.distort(resize(augmentation.crop(frames), self.size))
+        if key:
+            _DISTORTED.put(key, distorted.numpy(), _DISTORTED_BYTES)
+        return distorted
 
     def remembered_pixels(self) -> Tensor:
         """`pixels()`, resizing each frame only once. For a dataset's frames, which are read-only and never change."""
