@@ -39,9 +39,11 @@ def tokenizer_calls(scale: int, folder: Path) -> Calls:
     ids, long_ids = tokenizer.encode(windows), tokenizer.encode(long)
     shape = {"steps": long.shape[1], "channels": 6}
     return {
-        "fit, 70 windows": lambda: mt.MotionTokenizer.fit(windows[: 70 * scale], vocab_size=512),
+        "fit, 70 windows": lambda: mt.MotionTokenizer.fit(
+            windows[: 70 * scale], kind="wrist", vocab_size=512
+        ),
         "fit, vocabulary of 150": lambda: mt.MotionTokenizer.fit(
-            windows[:200, :8, :6], vocab_size=150 * scale
+            windows[:200, :8, :6], kind="wrist", vocab_size=150 * scale
         ),
         "encode, 700 windows": lambda: tokenizer.encode(windows),
         "decode, 700 windows": lambda: tokenizer.decode(ids, steps=20, channels=12),

@@ -21,7 +21,7 @@ def test_the_trace_would_notice_a_read():
 
 @pytest.mark.parametrize("stage", ["vlm_sft", "action_sft", "post_train", "distil"])
 def test_a_supervised_step_reads_no_value(prepare, stage):
-    run = prepare(stage, f"{stage}.steps=2", "machine.micro_batch=3")
+    run = prepare(stage, f"{stage}.steps=2", f"{stage}.batch=6", "machine.micro_batch=auto")
     batches, _ = run.batches(1), run.stage.target.encoder
     with without_values():
         take_step(run.stage, batches, run.optimizer)

@@ -1,5 +1,6 @@
 """Examples, and the tensors that a batch of them becomes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -165,55 +166,52 @@ def pad_prompts(prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor, Tensor]:
 
 def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]]) -> Prompts:
     """Batches prompts. `pixels` holds, for each prompt, `VisionInput.pixels` of each of its images."""
-    images = _DistinctImages()
     # Images of one shape go through the tower together, so visual tokens are ordered by shape first.
-    uses: dict[torch.Size, list[tuple[int, range, NDArray[np.bool_] | None]]] = {}
+    groups: defaultdict[torch.Size, _ImageGroup] = defaultdict(_ImageGroup)
     offset = 0
-    for prompt, own in zip(prompts, pixels, strict=True):
-        for index, (image, span) in enumerate(zip(own, prompt.spans, strict=True)):
-            slots = range(offset + span.start, offset + span.stop)
-            uses.setdefault(image.shape, []).append(
-                (images.add(image), slots, prompt.kept[index] if prompt.kept else None)
-            )
+    for prompt, images in zip(prompts, pixels, strict=True):
+        for index, (image, span) in enumerate(zip(images, prompt.spans, strict=True)):
+            kept = prompt.kept[index] if prompt.kept else np.ones(len(span), bool)
+            groups[image.shape].add(image, offset + span.start, kept)
         offset += len(prompt.ids)
-    all_slots, used, offset = [], [], 0
-    for shape, group in uses.items():
-        for number, slots, kept in group:
-            tokens = len(slots) if kept is None else len(kept)
-            all_slots.append(np.arange(slots.start, slots.stop))
-            used.append(offset + number * tokens + (np.arange(tokens) if kept is None else kept.nonzero()[0]))
-        offset += len(images.by_shape[shape]) * tokens
+    all_slots, all_used, offset = [], [], 0
+    for group in groups.values():
+        kept, tokens = np.array(group.kept), len(group.kept[0])
+        all_slots.append((np.array(group.starts)[:, None] + kept.cumsum(1) - 1)[kept])
+        all_used.append((offset + tokens * np.array(group.numbers)[:, None] + np.arange(tokens))[kept])
+        offset += len(group.images) * tokens
     ids, positions, mask = pad_prompts(prompts)
-    stacked, indices = tuple(map(torch.stack, images.by_shape.values())), np.concatenate(used)
-    selection = None if np.array_equal(indices, np.arange(offset)) else torch.from_numpy(indices)
-    return Prompts(
-        ids,
-        positions,
-        mask,
-        Packing.of(mask),
-        stacked,
-        torch.from_numpy(np.concatenate(all_slots)),
-        selection,
-    )
+    stacked = tuple(torch.stack(group.images) for group in groups.values())
+    slots, used = np.concatenate(all_slots), np.concatenate(all_used)
+    selection = None if np.array_equal(used, np.arange(offset)) else torch.from_numpy(used)
+    return Prompts(ids, positions, mask, Packing.of(mask), stacked, torch.from_numpy(slots), selection)
 
 
-class _DistinctImages:
-    """Neighbouring samples share most of their history, which the tower then need see only once."""
+class _ImageGroup:
+    """The images of one shape. Neighbouring samples share most of their history, which the tower need see only once.
+
+    `numbers`, `starts` and `kept` have an entry for each use: which of the distinct `images` it is, where its tokens
+    start among the batch's, and which of them are left after patch dropout.
+    """
 
     def __init__(self) -> None:
-        self.by_shape: dict[torch.Size, list[Tensor]] = {}
-        self._numbers: dict[tuple[torch.Size, bytes], int] = {}
+        self.images: list[Tensor] = []
+        self.numbers: list[int] = []
+        self.starts: list[int] = []
+        self.kept: list[NDArray[np.bool_]] = []
+        self._by_sample: dict[bytes, int] = {}
 
-    def add(self, image: Tensor) -> int:
-        """Returns the image's index among the distinct ones of its shape."""
-        alike = self.by_shape.setdefault(image.shape, [])
+    def add(self, image: Tensor, start: int, kept: NDArray[np.bool_]) -> None:
         # A few of the pixels find the one candidate, at a fraction of the cost of hashing them all.
-        key = image.shape, image.numpy()[:, 1, ::4, ::4].tobytes()
-        number = self._numbers.get(key)
-        if number is None or not np.array_equal(alike[number].numpy(), image.numpy()):
-            number = self._numbers[key] = len(alike)
-            alike.append(image)
-        return number
+        array = image.numpy()
+        sample = array[:, 1, ::8, ::8].tobytes()
+        number = self._by_sample.get(sample)
+        if number is None or not np.array_equal(self.images[number].numpy(), array):
+            number = self._by_sample[sample] = len(self.images)
+            self.images.append(image)
+        self.numbers.append(number)
+        self.starts.append(start)
+        self.kept.append(kept)
 
 
 def collate_turns(turns: Sequence[Turn]) -> Turns:
