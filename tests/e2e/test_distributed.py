@@ -195,6 +195,12 @@ def test_a_signal_to_one_rank_stops_both_and_they_resume_exactly(bench, run):
     bench.assert_same_run(bench.folder / f"{run}-resumed", bench.folder / run)
 
 
+def test_two_ranks_keep_the_same_models_whether_or_not_they_were_stopped(bench):
+    for kept in ("best", "checkpoints/post_train-3"):
+        ours, theirs = (bench.weights(bench.folder / run / kept) for run in ("lora", "lora-resumed"))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
 def test_a_run_goes_on_with_another_number_of_ranks(bench, alone):
     assert_matches(bench, bench.folder / "begun-alone", alone("zero2"))
     assert (bench.folder / "ended-alone/snapshots/vlm_sft/2/optimizer-1.safetensors").exists()

@@ -12,7 +12,7 @@ import torch
 
 from thinkworld_episodes import InputError, MixtureConfig, open_sources
 from thinkworld_evaluation import RunFolder, held_out_action_error, keeping
-from thinkworld_policy import load_model
+from thinkworld_policy import Policy, load_model
 from thinkworld_trainer import run
 from thinkworld_trainer.engine import Stopped, loop
 
@@ -73,6 +73,13 @@ def test_the_best_model_outlives_a_resume_and_a_worse_student(bench, tmp_path):
     assert_same(bench, tmp_path / "best", tmp_path / "checkpoints/post_train-2")
     last = load_model(tmp_path / "best", weights=False).manifest.history[-1]
     assert (last.stage, last.steps) == ("post_train", 2)
+
+
+def test_held_out_episodes_that_cannot_be_replayed_do_not_end_the_training(bench, tmp_path, capsys):
+    with mock.patch.object(Policy, "infer_batch", side_effect=InputError("Too long.")):
+        bench.train("onward", tmp_path, *POST_TRAIN, "post_train.steps=1", "keep_best=true")
+    assert (tmp_path / "checkpoint").exists() and not (tmp_path / "best").exists()
+    assert "No held-out action error for metaworld" in capsys.readouterr().err
 
 
 def test_a_best_folder_is_never_lost_and_a_users_own_is_left_alone(tmp_path):

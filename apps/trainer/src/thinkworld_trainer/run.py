@@ -91,9 +91,8 @@ class Run:
         with machine.together():
             logger = engine.Logger(self.folder.path, machine, progress_bar, self.folder.read("recipe"))
             if any({"future", "grpo"} & set(stage.loss_names) for stage in stages):
-                _ = (
-                    self.target.encoder
-                )  # A gated or missing DINO is refused now, not after the stages before.
+                # A gated or missing DINO is refused now, not after the stages before.
+                _ = self.target.encoder
             if stages[0].first_step:
                 model = self.plan.load_model(kept := self.folder.kept(stages[0].name, stages[0].first_step))
                 console.print(f"Continuing from {kept}.")
@@ -131,18 +130,15 @@ class Run:
 
     def _keep_model(self, stage: Stage, step: int) -> dict[str, float]:
         """Saves a validated model if it was asked for or is the best yet. Returns its action error, if measured."""
-        folder, save, error = self.folder, partial(stage.save, step), None
+        folder, is_main, save, error = self.folder, self.machine.is_main, partial(stage.save, step), None
         with self.machine.together():
-            if (
-                self.machine.is_main
-                and stage.config.keeps(step)
-                and not folder.kept(stage.name, step).exists()
-            ):
+            if is_main and stage.config.keeps(step) and not folder.kept(stage.name, step).exists():
                 save(folder.kept(stage.name, step))
-            if self.machine.is_main and self.plan.recipe.keep_best and isinstance(stage, ExpertStage):
+            if is_main and self.plan.recipe.keep_best and isinstance(stage, ExpertStage):
                 # Every stage is judged on the last one's sources, so that their errors can be compared.
-                data = [own for own in self.plan.stages if isinstance(own, ExpertStage)][-1].own_data
-                if (error := held_out_action_error(stage.model, data.sources, data.config)) is not None:
+                last = [own for own in self.plan.stages if isinstance(own, ExpertStage)][-1]
+                sources = last.streams("train")[0].mixture.sources
+                if (error := held_out_action_error(stage.model, sources, last.data.config)) is not None:
                     keep_if_best(folder, Validation(stage=stage.name, step=step, action_error=error), save)
         return {} if error is None else {"action_error": error}
 

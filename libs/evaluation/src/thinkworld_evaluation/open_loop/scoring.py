@@ -3,16 +3,18 @@
 import copy
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from thinkworld_episodes import InputError, MixtureConfig, Source, Statistics
+from thinkworld_evaluation.failures import on_bad_input
 from thinkworld_evaluation.intervals import mean_interval
 from thinkworld_evaluation.open_loop.replay import Chunk, Stretch, plan_stretches, replay
 from thinkworld_evaluation.open_loop.stored import ChannelError, OpenLoop, Trace
-from thinkworld_evaluation.progress import progress_bar
+from thinkworld_evaluation.progress import console, progress_bar
 from thinkworld_evaluation.sources import Selection, revealing, select_episodes
 from thinkworld_policy import Policy, ThinkWorld
 
@@ -111,7 +113,9 @@ def held_out_action_error(
             # A prefetch could still be running when training goes on.
             policy = Policy(acting, robot, graphs=False, prefetch=False)
             statistics = model.manifest.statistics[robot]
-            ratios.append(score_policy(policy, own, statistics, max_chunks=max_chunks, quiet=True).ratio)
+            # Held-out episodes that cannot be replayed are no reason to end the training.
+            with on_bad_input(partial(console.print, f"No held-out action error for {robot}.")):
+                ratios.append(score_policy(policy, own, statistics, max_chunks=max_chunks, quiet=True).ratio)
     finally:
         for module, training in modes.items():
             module.training = training
