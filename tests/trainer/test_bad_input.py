@@ -87,7 +87,7 @@ def test_what_is_not_a_whole_checkpoint(refusal, command, checkpoint, message):
         ("train recipe.toml --data absent", "absent does not exist"),
         ("train recipe.toml --set sed=1", "did you mean seed"),
         ("train recipe.toml --data dataset --out model.pt", "use an --out that you can write to"),
-        ("eval run", "Missing option '--env'"),
+        ("eval run", "Give either --data PATH"),
         ("eval run --env metaworld --out model.pt", "Cannot use model.pt"),
         ("serve run --prt 1", "`thinkworld-serve --help`"),
         ("serve run --token-file absent", "Cannot use absent"),

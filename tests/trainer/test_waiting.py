@@ -22,6 +22,8 @@ def test_the_trace_would_notice_a_read():
 @pytest.mark.parametrize("stage", ["vlm_sft", "action_sft", "post_train", "distil"])
 def test_a_supervised_step_reads_no_value(prepare, stage):
     run = prepare(stage, f"{stage}.steps=2", f"{stage}.batch=6", "machine.micro_batch=auto")
+    # Each pass takes long on fake tensors, and ten would show no more than three.
+    run.model.expert.config = run.model.expert.config.model_copy(update={"euler_steps": 3})
     batches, _ = run.batches(1), run.stage.target.encoder
     with without_values():
         take_step(run.stage, batches, run.optimizer)

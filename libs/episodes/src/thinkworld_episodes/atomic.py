@@ -21,6 +21,10 @@ def atomic_file(path: Path) -> Iterator[Path]:
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename == str(partial):
+            error.filename = str(path)  # The hidden name would mean nothing to the user.
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -33,10 +33,9 @@ def source_configs(paths: Sequence[str] | None, **options: object) -> list[Sourc
         return [SourceConfig.model_validate({"path": path, **given}) for path in paths or ()]
     except ValidationError as error:
         first = error.errors()[0]
-        option = "data" if first["loc"][0] == "path" else first["loc"][0]
-        raise InputError(
-            f"--{option} is {first['input']!r}: {first['msg'].removeprefix('Value error, ')}"
-        ) from error
+        what = "A dataset's path" if first["loc"][0] == "path" else f"--{first['loc'][0]}"
+        cause = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{what} is {first['input']!r} ({cause}): correct it.") from error
 
 
 def training_configs(paths: Sequence[str] | None, **options: object) -> list[SourceConfig]:
