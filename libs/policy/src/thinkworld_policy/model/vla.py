@@ -367,7 +367,13 @@ class ThinkWorld(nn.Module):
 
         Before `add_lora`, pass `share_weights`: adapters leave the weights as they are, so the copy takes no memory.
         """
-        shared = [self.processor, self._tokenizers, self.expert, self._head, *self.backbone.vision]
+        shared: list[object] = [
+            self.processor,
+            self._tokenizers,
+            self.expert,
+            self._head,
+            *self.backbone.vision,
+        ]
         if share_weights:
             shared += self.backbone.parameters()
         return copy.deepcopy(self, {id(part): part for part in shared}).requires_grad_(False)
