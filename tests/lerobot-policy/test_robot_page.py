@@ -45,4 +45,5 @@ def test_the_page_ends_with_lerobot_driving_the_robot(samples, tmp_path, monkeyp
     assert np.ptp([list(action.values()) for action in actions], axis=0).max() > 0
 
     refused = rollout(camera="front")
-    assert refused.returncode and "robot_keys" in refused.stderr.strip().splitlines()[-1]
+    message = refused.stderr.strip().splitlines()[-1]
+    assert refused.returncode and "was trained with the cameras ['cam_high']" in message and "give" in message

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Self
 
 import torch
@@ -345,7 +345,16 @@ class ThinkWorld(nn.Module):
         """Yields, for `save_model` alone, what `finish_training` would make. Training goes on unchanged after it."""
         finished = copy.copy(self)
         finished.manifest = manifest
-        with self.backbone.unrounded(), self._lora.merged() if self._lora else nullcontext():
+        with (
+            self.backbone.unrounded(),
+            self._lora.merged() if self._lora else nullcontext(),
+            ExitStack() as undo,
+        ):
+            for weight in self.parameters():
+                # ZeRO's weights are views of one buffer, which safetensors refuses.
+                if weight.untyped_storage().nbytes() > weight.nbytes:
+                    undo.callback(setattr, weight, "data", weight.data)
+                    weight.data = weight.data.to("cpu", copy=True)
             yield finished
 
     def add_lora(self, rank: int, *, tokens: bool = False) -> list[nn.Parameter]:
