@@ -6,7 +6,14 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
 
-from thinkworld_episodes import InputError, MixtureConfig, Source, SourceConfig, open_sources
+from thinkworld_episodes import (
+    InputError,
+    MixtureConfig,
+    Source,
+    SourceConfig,
+    open_sources,
+    retarget_sources,
+)
 from thinkworld_episodes.hub import local_path
 from thinkworld_episodes.sampling.corpus import CorpusConfig
 from thinkworld_evaluation.failures import on_bad_input
@@ -74,6 +81,8 @@ class RunData(BaseModel):
                 open_sources([stored.config])
                 usable.append(stored.config)
         sources = open_sources(usable)
+        with on_bad_input(lambda reason: gaps.append(f"A source of the run is not retargeted. {reason}")):
+            sources = retarget_sources(sources, self.mixture)
         gaps += [
             f"The source {s.name} has changed since training." for s in sources if not self.mixture_of(s)
         ]

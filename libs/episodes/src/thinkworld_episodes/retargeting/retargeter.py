@@ -14,8 +14,15 @@ from thinkworld_episodes.embodiments.layout import Layout
 from thinkworld_episodes.embodiments.poses import RecordedPose, transformed
 from thinkworld_episodes.errors import InputError
 from thinkworld_episodes.opening import survey
-from thinkworld_episodes.retargeting import fitting
-from thinkworld_episodes.retargeting.fitting import Fit, Motion
+from thinkworld_episodes.retargeting.fitting import (
+    METRES_PER_RADIAN,
+    Fit,
+    Motion,
+    constant,
+    follower,
+    linear,
+    opening_curve,
+)
 from thinkworld_episodes.retargeting.inverse_kinematics import solve
 from thinkworld_episodes.retargeting.tracks import Track, Values
 from thinkworld_episodes.sampling.scale import ActionChannel
@@ -100,9 +107,8 @@ class Retargeter:
         usable = np.isfinite(track.poses).all(axis=(1, 2))
         if not shares_position and usable.any():
             positions += shown.mean(axis=0) - positions[usable].mean(axis=0)
-        usable &= ((shown.min(axis=0) - reach < positions) & (positions < shown.max(axis=0) + reach)).all(
-            axis=(1, 2)
-        )
+        outside = np.abs(positions - positions.clip(shown.min(axis=0), shown.max(axis=0)))
+        usable &= (outside < reach).all(axis=(1, 2))
         shapes = self._shown.poses, self._shown.opening, self._shown.state, self._limits
         result = Retargeted(*(np.full((len(usable), *like.shape[1:]), np.nan) for like in shapes))
         if not usable.any():
@@ -124,7 +130,12 @@ class Retargeter:
                 own = transformed(poses, np.linalg.inv(self._transform)) if self._transform else poses
                 result.state[np.ix_(usable, channels)] = solve(wrist, own, self._shown.state[seed, channels])
         result.poses[np.isnan(result.state).any(axis=1)] = np.nan
-        motion = Motion(result.poses, result.opening, result.state, [len(usable)])
+        self._apply_fits(result)
+        return result
+
+    def _apply_fits(self, result: Retargeted) -> None:
+        """Fills in the state channels that inverse kinematics does not give, and then the commands."""
+        motion = Motion(result.poses, result.opening, result.state, [len(result.poses)])
         for channel, fit in self._states.items():
             result.state[:, channel] = fit.predict(motion)
         for channel, (kind, fit) in enumerate(zip(self._kinds, self._commands, strict=True)):
@@ -132,7 +143,6 @@ class Retargeter:
             # A position may be new, but nothing may be faster or stronger than was demonstrated.
             is_free = kind.kind == "position" and fit.moves_wrist
             result.actions[:, channel] = commands if is_free else commands.clip(*self._limits[:, channel])
-        return result
 
     def _fit_state(self, channel: int) -> Fit | None:
         """None for a channel that keeps the value of the nearest demonstrated posture."""
@@ -144,9 +154,9 @@ class Retargeter:
 
     def _fit_command(self, channel: int, kind: ActionChannel, values: Values) -> Fit:
         shown, state = self._shown, kind.state
-        rest = fitting.constant(0 if kind.kind == "delta" else float(np.median(values)))
+        rest = constant(0 if kind.kind == "delta" else float(np.median(values)))
         if state in self._follow_wrist:
-            return max((fitting.follower(state, lag, shown, values) for lag in self._lags), key=_explained)
+            return max((follower(state, lag, shown, values) for lag in self._lags), key=_explained)
         if is_gripper(self.embodiment.action_names)[channel] or state in self._states:
             by_opening = self._by_opening(values, self._lags)
             return by_opening if by_opening.explained > 0 else rest
@@ -155,7 +165,7 @@ class Retargeter:
         # An episode ends before its last commands have moved anything.
         lag = self._lags[-1]
         carried_out = np.where(shown.later(lag) - shown.later(0) == lag, values, np.nan)
-        candidates = [(fitting.linear(self._steps, shown, carried_out, through_zero=True), ENOUGH_FOR_DELTAS)]
+        candidates = [(linear(self._steps, shown, carried_out, through_zero=True), ENOUGH_FOR_DELTAS)]
         if kind.kind == "other":
             candidates.append((self._by_position(values, self._lags), ENOUGH_FOR_POSITIONS))
             candidates.append((self._by_opening(values, self._lags), ENOUGH_FOR_FINGERS))
@@ -167,20 +177,18 @@ class Retargeter:
         features = [motion.wrist_steps(offsets)]
         for wrist, channels in self._wrists.values():
             if isinstance(wrist, ArmPose):
-                joints = motion.state[:, channels] / wrist.units * fitting.METRES_PER_RADIAN
+                joints = motion.state[:, channels] / wrist.units * METRES_PER_RADIAN
                 features += [joints[stop] - joints[start] for start, stop in map(motion.step, offsets)]
         return np.hstack(features)
 
     def _by_position(self, values: Values, lags: range) -> Fit:
         features = (partial(Motion.positions, lag=lag) for lag in lags)
-        return max(
-            (fitting.linear(own, self._shown, values, through_zero=False) for own in features), key=_explained
-        )
+        return max((linear(own, self._shown, values, through_zero=False) for own in features), key=_explained)
 
     def _by_opening(self, values: Values, lags: range) -> Fit:
         hands = range(self.embodiment.hands)
         return max(
-            (fitting.opening_curve(hand, lag, self._shown, values) for hand in hands for lag in lags),
+            (opening_curve(hand, lag, self._shown, values) for hand in hands for lag in lags),
             key=_explained,
         )
 

@@ -58,6 +58,9 @@ class RetargetedSource(Source):
         later = {"actions": "until the model labels it"} if self.awaits_labels else {}
         return super().lacks | later
 
+    def identity(self) -> dict[str, Any]:
+        return self.original.identity()
+
     def with_labels(self, deltas: Deltas) -> "RetargetedSource":
         """Gives a source without poses the actions that follow from estimated wrist deltas."""
         return _retarget(self.original, self.demonstrations, self.mixture, deltas)
