@@ -105,6 +105,12 @@ def test_slowdown_and_the_demonstrated_range_limit_the_commands(arm, tmp_path, m
     assert fast.sample(0, 1).actions[0, 0] == pytest.approx(limits[1][0])
 
 
+def test_stated_gripper_commands_replace_the_demonstrated_ones(arm, tmp_path, make):
+    (tmp_path / "arm.toml").write_text(ARM.replace("open = 80", "open = 80, commands = [3, -2]"))
+    _, hand = retargeted(arm, filmed(tmp_path, make, straight))
+    assert hand.sample(0, 12).actions[:, 4].tolist() == [-2, -2, 3, 3, 3]
+
+
 def test_a_rotation_alone_shares_the_motion_and_no_state(arm, tmp_path, make):
     _, hand = retargeted(arm, filmed(tmp_path, make, straight, to_robot_frame=CAMERA[:3, :3].tolist()))
     sample = hand.sample(0, 12)

@@ -74,6 +74,8 @@ class Opening(Settings):
     closed: float
     open: float
     """These two are in the unit of the recorded numbers."""
+    commands: tuple[float, float] | None = None
+    """What closes a robot's gripper and what opens it, for one whose demonstrations do not show both."""
     optional: bool = False
     """Whether a dataset may lack the columns."""
 

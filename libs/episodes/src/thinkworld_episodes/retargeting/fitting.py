@@ -15,6 +15,8 @@ METRES_PER_RADIAN = 0.1
 # never turns would become a large command when a hand does.
 RIDGE = 1e-3
 CURVE_BINS = 8
+# A hand that holds something is not fully closed, so closed begins at the first of these openings.
+SWITCH_OPENINGS = 0.6, 0.8
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,16 @@ def opening_curve(hand: int, lag: int, shown: Motion, values: Values) -> Fit:
         return np.full(len(own), usual) if np.isnan(own).all() else np.interp(own, *knots)
 
     return Fit(predict, _explained(predict(shown), values), moves_wrist=False)
+
+
+def switch(hand: int, lag: int, commands: tuple[float, float], usual: float) -> Fit:
+    """A gripper whose commands for closed and for open are stated. It follows the opening `lag` frames later."""
+
+    def predict(motion: Motion) -> Values:
+        own = motion.opening[motion.later(lag), hand]
+        return np.full(len(own), usual) if np.isnan(own).all() else np.interp(own, SWITCH_OPENINGS, commands)
+
+    return Fit(predict, 0, moves_wrist=False)
 
 
 def _explained(predicted: Values, values: Values) -> float:

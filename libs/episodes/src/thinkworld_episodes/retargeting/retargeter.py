@@ -22,6 +22,7 @@ from thinkworld_episodes.retargeting.fitting import (
     follower,
     linear,
     opening_curve,
+    switch,
 )
 from thinkworld_episodes.retargeting.inverse_kinematics import solve
 from thinkworld_episodes.retargeting.tracks import Track, Values
@@ -73,6 +74,7 @@ class Retargeter:
         assert statistics.actions is not None
         self._kinds, self._limits = statistics.channels, np.array(statistics.actions.limits)
         self._commands = [self._fit_command(i, kind, actions[:, i]) for i, kind in enumerate(self._kinds)]
+        self._stated = self._stated_grippers(sources[0], actions)
         if not any(fit.moves_wrist for fit in self._commands):
             raise InputError(
                 f"The wrist motion of {sources[0].name} explains none of its commands, so nothing can be retargeted"
@@ -88,7 +90,8 @@ class Retargeter:
             worst = min(explained, key=explained.__getitem__)
             text += f" a median {np.median([*explained.values()]):.0%} of each command's variance"
             text += f" ({explained[worst]:.0%} for {worst})"
-        if idle := [name for name, fit in fits.items() if not fit.explained and not fit.moves_wrist]:
+        unstated = [pair for channel, pair in enumerate(fits.items()) if channel not in self._stated]
+        if idle := [name for name, fit in unstated if not fit.explained and not fit.moves_wrist]:
             text += f", and nothing of these channels, which are held: {', '.join(idle)}"
         return text
 
@@ -139,10 +142,28 @@ class Retargeter:
         for channel, fit in self._states.items():
             result.state[:, channel] = fit.predict(motion)
         for channel, (kind, fit) in enumerate(zip(self._kinds, self._commands, strict=True)):
-            commands = fit.predict(motion)
-            # A position may be new, but nothing may be faster or stronger than was demonstrated.
-            is_free = kind.kind == "position" and fit.moves_wrist
+            commands = self._stated.get(channel, fit).predict(motion)
+            # A position may be new, but nothing may be faster or stronger than was demonstrated or stated.
+            is_free = channel in self._stated or (kind.kind == "position" and fit.moves_wrist)
             result.actions[:, channel] = commands if is_free else commands.clip(*self._limits[:, channel])
+
+    def _stated_grippers(self, source: Source, actions: Values) -> dict[int, Fit]:
+        """The gripper channels whose commands the embodiment file states."""
+        assert source.profile is not None
+        openings, fits = source.profile.openings, {}
+        channels = np.flatnonzero(is_gripper(self.embodiment.action_names)).tolist()
+        for hand, opening in enumerate(openings):
+            if opening.commands:
+                if len(channels) != len(openings):
+                    raise InputError(
+                        f"The `commands` under [[openings]] of {source.name} need one action channel named as a"
+                        " gripper for each wrist, left first: set `action_names`."
+                    )
+                values = actions[:, channels[hand]]
+                explained = [opening_curve(hand, lag, self._shown, values).explained for lag in self._lags]
+                lag = int(np.argmax(explained))
+                fits[channels[hand]] = switch(hand, lag, opening.commands, float(np.median(values)))
+        return fits
 
     def _fit_state(self, channel: int) -> Fit | None:
         """None for a channel that keeps the value of the nearest demonstrated posture."""
