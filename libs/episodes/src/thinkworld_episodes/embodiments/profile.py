@@ -234,7 +234,10 @@ def _beside(file: Path, value: Any) -> Any:
 
 
 def _extended(base: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
-    replaced = {"cameras": ("optional_cameras", "wrist_cameras"), "state": ("state_names", "openings")}
+    replaced: dict[str, tuple[str, ...]] = {
+        "cameras": ("optional_cameras", "wrist_cameras"),
+        "state": ("state_names", "openings"),
+    }
     replaced |= {
         "actions": ("action_names",),
         "wrists": ("arms", "urdf", "hands", "openings"),

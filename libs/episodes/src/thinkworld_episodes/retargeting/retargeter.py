@@ -152,6 +152,7 @@ class Retargeter:
         assert source.profile is not None
         openings, fits = source.profile.openings, {}
         channels = np.flatnonzero(is_gripper(self.embodiment.action_names)).tolist()
+        channels = channels or [actions.shape[1] - 1]  # As under [gripper], an unnamed one comes last.
         for hand, opening in enumerate(openings):
             if opening.commands:
                 if len(channels) != len(openings):

@@ -155,7 +155,8 @@ def _retarget(
         withhold.add("state")
     if not is_tracked:  # A label is the model's own CoD, which has nothing to teach the VLM.
         withhold.add("wrists")
-    fields_of_source = {own.name: getattr(source, own.name) for own in fields(Source)} | {
+    fields_of_source: dict[str, Any] = {own.name: getattr(source, own.name) for own in fields(Source)}
+    fields_of_source |= {
         "embodiment": robot,
         "config": source.config.model_copy(update={"withhold": tuple(sorted(withhold))}),
         "index": index,
@@ -241,7 +242,7 @@ class _Follower:
         source, robot = self._source, self._robot
         own = source.index.rows(*source.index.starts[episode : episode + 2])
         times, period = _times(source, episode), _period(source, robot)
-        at = np.arange(int(times[-1] / period + 1e-6) + 1) * period
+        at = np.arange(int(times[-1] / period + 1e-6) + 1, dtype=np.float64) * period
         shown, record = nearest_frames(times, at), source.index.record(episode)
         rows = np.zeros(len(at), row_type(robot, True))
         rows["text"], rows["future"] = own["text"][shown], np.arange(len(at)) + robot.steps

@@ -48,7 +48,7 @@ def _in_actor_frame(poses: Values, gazes: NDArray[np.floating], up: Values) -> V
 def integrated_track(deltas: NDArray[np.floating]) -> Track:
     """Adds up wrist deltas, `[frames, 6 * hands]`, into a path from the origin. A row of NaN is a gap."""
     steps = deltas.reshape(len(deltas), -1, 6).astype(np.float64)
-    known, steps = np.isfinite(steps).all(axis=2), np.nan_to_num(steps)
+    known, steps = np.asarray(np.isfinite(steps).all(axis=2)), np.nan_to_num(steps)
     poses = np.empty((*known.shape, 7))
     poses[..., :3] = steps[..., :3].cumsum(axis=0) - steps[..., :3]
     turn = Rotation.identity(known.shape[1])
