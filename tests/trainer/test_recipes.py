@@ -170,3 +170,10 @@ def test_python_callers_pass_paths_and_values(written, tmp_path):
     )
     assert (recipe.seed, recipe.rl.steps, recipe.init, recipe.rl.reward) == (3, 5, str(tmp_path), max)
     assert [source.path for source in recipe.data.sources] == [str(tmp_path / "a")]
+
+
+def test_sizes_that_a_pretrained_tower_does_not_use_are_named():
+    settings = ["model.backbone.patch=8", "model.backbone.width=32"]
+    (line,) = load_recipe("tiny", overrides=settings).unused_sizes()
+    assert line.startswith("model.backbone.patch has no effect")
+    assert not load_recipe("tiny").unused_sizes() + load_recipe("smoke", overrides=settings).unused_sizes()

@@ -49,7 +49,7 @@ class Plan:
             self.statistics = training_statistics(sources, mixture)
         self.data = Corpus(sources, mixture)
         self.data.only(recipe.report.sources)  # A misspelt name is refused now, not after training.
-        self.notes = glitches(sources, mixture)
+        self.notes = glitches(sources, mixture) + recipe.unused_sizes()
         self.stages = self._choose_stages(machine)
 
     def load_model(self, checkpoint: str | Path) -> ThinkWorld:

@@ -1,6 +1,7 @@
 """A recipe: every setting that decides a run's result."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from thinkworld_trainer.stages.supervised import ActionSftConfig, PostTrainConfi
 
 MAX_DEPTH = 16
 """Of nested tables, and of recipes that extend each other."""
+_SCRATCH_TOWER = re.compile(r"model\.(backbone\.(vision_.*|patch|position_grid)|prompt\..*_pixels)")
 
 
 class ComparisonConfig(Settings):
@@ -81,6 +83,16 @@ class Recipe(Settings):
     def is_inherited(self, key: str, value: Any) -> bool:
         """Whether the user left a setting alone, so that it has `value` from a default or a shipped recipe."""
         return key in self._inherited and self._inherited[key] == value
+
+    def unused_sizes(self) -> list[str]:
+        """Names the user's sizes for a vision tower from scratch, if the model has a pretrained one."""
+        if self.init or not getattr(self.model.backbone, "vision", None):
+            return []
+        return [
+            f"{key} has no effect beside model.backbone.vision. `tiny-scratch` trains a tower of its own."
+            for key, value in self.settings().items()
+            if _SCRATCH_TOWER.fullmatch(key) and self._inherited and not self.is_inherited(key, value)
+        ]
 
     def variants(self) -> dict[str, "Recipe"]:
         """Returns the recipes of the comparison by name, this one first."""
