@@ -28,6 +28,8 @@ class Settings:
     """How many of those are frozen. Their features are computed once for each frame."""
     augment: bool = False
     """Random shifts and colour gains, which need a ResNet with nothing frozen."""
+    recolor: bool = False
+    """Gives each frame one change of colour, as `tiny` does, before its frozen features are computed."""
     patch_dropout: float = 0.0
     relative: bool = True
     """Predicts position targets less the current state, for the channels for which ours does."""
@@ -63,6 +65,7 @@ def _variants(whole: Settings) -> dict[str, Settings]:
         "half-frozen": replace(short, frozen=2),
         "frozen": frozen,
         "frozen-muon": replace(frozen, muon=True, rate=2e-3),
+        "frozen-recolored": replace(frozen, muon=True, rate=2e-3, recolor=True),
         "frozen-small": replace(frozen, muon=True, rate=2e-3, side=64),
         "frozen-deep": replace(frozen, stages=4, frozen=4, side=128),
         "frozen-long": replace(frozen, chunk=8),
@@ -80,6 +83,7 @@ REAL_CANDIDATES = {
     "short-augmented": replace(_ACT["short-augmented"], side=96),
     "frozen": _ACT["frozen"],
     "frozen-muon": _ACT["frozen-muon"],
+    "frozen-recolored": _ACT["frozen-recolored"],
     "frozen-small": replace(_ACT["frozen-small"], dropout=0.1, average=True),
     "frozen-vae": replace(_ACT["frozen"], vae=True, dropout=0.1),
     "frozen-absolute": replace(_ACT["frozen"], relative=False),

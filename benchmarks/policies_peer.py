@@ -31,10 +31,12 @@ from policies_candidates import Settings
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.transforms import v2
 
 RESNET = "timm/resnet18.a1_in1k"
 STEM = 4
 """The ResNet's modules before its first stage."""
+RECOLOR = v2.Compose([v2.ColorJitter(0.2, 0.2, 0.2, 0.05), v2.RandomGrayscale(0.3)])
 WARMUP = 0.03
 
 
@@ -198,7 +200,10 @@ class Frames:
         if not self._model.settings.frozen:
             return self._model.encode(self._images[rows].flatten(0, 1))
         if new := sorted(set(rows.tolist()) - self._features.keys()):
-            features = self._model.encode(self._images[new].flatten(0, 1))
+            images = self._images[new]
+            if self._model.settings.recolor:
+                images = torch.stack([RECOLOR(views.movedim(-1, 1)).movedim(1, -1) for views in images])
+            features = self._model.encode(images.flatten(0, 1))
             self._features.update(zip(new, features.split(self._images.shape[1]), strict=True))
         return torch.cat([self._features[row] for row in rows.tolist()])
 

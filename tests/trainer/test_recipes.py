@@ -173,7 +173,7 @@ def test_python_callers_pass_paths_and_values(written, tmp_path):
 
 
 def test_sizes_that_a_pretrained_tower_does_not_use_are_named():
-    settings = ["model.backbone.patch=8", "model.backbone.width=32"]
+    settings = ["model.backbone.patch=8", "model.backbone.width=48"]
     (line,) = load_recipe("tiny", overrides=settings).unused_sizes()
     assert line.startswith("model.backbone.patch has no effect")
     assert not load_recipe("tiny").unused_sizes() + load_recipe("smoke", overrides=settings).unused_sizes()

@@ -83,6 +83,7 @@ class AugmentationConfig(BaseModel):
     hue: float = Field(0.05, ge=0, le=0.5)
     blur_probability: float = Field(0.2, ge=0, le=1)
     gray_probability: float = Field(0.0, ge=0, le=1)
+    """The share of samples whose images lose their colour."""
     versions: PositiveInt | None = None
     """Gives each frame only this many different draws, so that a frozen tower encodes each of them once."""
 
@@ -92,7 +93,8 @@ class AugmentationConfig(BaseModel):
             return None
         recurs = False
         if self.versions and frame is not None:
-            rng, recurs = np.random.default_rng([crc32(frame.tobytes()), rng.integers(self.versions)]), True
+            version = int(rng.integers(self.versions))
+            rng, recurs = np.random.default_rng([crc32(frame.tobytes()), version]), True
         side = self.crop_area**0.5
         top, left = rng.uniform(0, 1 - side, 2).tolist()
         amounts = [*rng.uniform(1 - self.color, 1 + self.color, 3).tolist(), rng.uniform(-self.hue, self.hue)]
