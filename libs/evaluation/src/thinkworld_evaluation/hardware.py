@@ -7,10 +7,7 @@ import torch
 
 from thinkworld_episodes import InputError
 from thinkworld_policy import ThinkWorld
-from thinkworld_policy.model.vla import has_bf16
-
-_NARROW = 512
-"""A CPU builds new BF16 kernels for each length of batch, which a backbone below this width never earns back."""
+from thinkworld_policy.model.vla import bf16_pays, has_bf16
 
 
 @dataclass(frozen=True)
@@ -24,8 +21,7 @@ class Hardware:
     def bf16_for(self, model: ThinkWorld) -> bool:
         if self.bf16 is not None:
             return self.bf16
-        narrow = self.device.type == "cpu" and model.backbone.width < _NARROW
-        return has_bf16(self.device) and not narrow
+        return has_bf16(self.device) and bf16_pays(self.device, model.backbone.width)
 
 
 def choose_device(device: torch.device | str | None = None) -> torch.device:

@@ -15,6 +15,7 @@ from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_policy import AugmentationConfig, Manifest, ThinkWorld, save_model
 from thinkworld_policy.checkpoint.records import StageRecord
 from thinkworld_policy.model.memory import fit_to_memory
+from thinkworld_policy.model.vla import bf16_pays
 from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 
@@ -128,11 +129,10 @@ class Stage(ABC, Generic[Config]):
         """Puts the model on the machine, with only this stage's parts trainable."""
         machine, config = self.machine, self.machine.config
         torch.manual_seed(self.seed)
-        # A CPU builds new BF16 kernels for each length of batch, which a narrow model never earns back.
-        narrow = machine.device.type == "cpu" and model.backbone.width < 512 and config.precision == "auto"
         model.prepare(
             machine.device,
-            bf16=machine.bf16 and not narrow,
+            bf16=machine.bf16
+            and (config.precision != "auto" or bf16_pays(machine.device, model.backbone.width)),
             compile=config.compile,
             feature_cache_mb=config.feature_cache_mb,
         )

@@ -27,6 +27,11 @@ LOGITS_AT_ONCE = 2**27
 """The most logits that exist at a time. More are computed in chunks, and again in the backward pass."""
 
 
+def bf16_pays(device: torch.device, width: int) -> bool:
+    """A CPU builds new BF16 kernels for each length of batch, which a narrow backbone never earns back."""
+    return device.type != "cpu" or width >= 512
+
+
 def has_bf16(device: torch.device) -> bool:
     """Whether the hardware computes in BF16. Emulated BF16 is slower than FP32."""
     if device.type == "cuda":

@@ -2,6 +2,7 @@
 
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def json_attribute(node: Any, key: str) -> dict[str, Any]:
     return content if isinstance(content, dict) else {}
 
 
-class DemoReader(Hdf5Reader):
+class DemoReader(Hdf5Reader, ABC):
     """Scans every demonstration of every file. Subclasses say which to read, and what each is told to do."""
 
     _camera_keys: Mapping[str, str]
@@ -33,8 +34,8 @@ class DemoReader(Hdf5Reader):
         """Names the demonstrations to read. Raises `Unusable` to leave the whole file out."""
         return demo_names(file)
 
-    def _instruction(self, file: Any, demo: Any) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def _instruction(self, file: Any, demo: Any) -> str: ...
 
     def _action_lead(self, file: Any) -> int:
         """Gives the number of rows from an observation to the action that was taken on seeing it."""
