@@ -97,9 +97,7 @@ def time_policy(data, scale):
         ["reach"],
     )
     sizes = [f"model.backbone.layers={3 * scale}", f"model.expert.blocks={3 * scale}"]
-    offline = [f"model.target.random_init={DINO}"]
-    if load_recipe("tiny").model.backbone.vision:
-        offline += [f"model.backbone.vision.random_init={DINO}"]
+    offline = [f"model.target.random_init={DINO}", f"model.backbone.vision.random_init={DINO}"]
     tiny, deep = (load_recipe("tiny", overrides=[*offline, *more]) for more in ([], sizes))
     model = build_model(tiny.model, *facts).eval()
     model.manifest = model.manifest.model_copy(update={"acts_for": ("metaworld",)})
