@@ -29,7 +29,7 @@ class Settings:
     augment: bool = False
     """Random shifts and colour gains, which need a ResNet with nothing frozen."""
     recolor: bool = False
-    """Gives each frame one change of colour, as `tiny` does, before its frozen features are computed."""
+    """Gives each frame one change of colour, as `tiny` does."""
     patch_dropout: float = 0.0
     relative: bool = True
     """Predicts position targets less the current state, for the channels for which ours does."""
@@ -57,12 +57,15 @@ def _variants(whole: Settings) -> dict[str, Settings]:
     """The choices that both peers have, from training the whole ResNet to training none of it."""
     short = replace(whole, stages=3, dropout=0.0)
     frozen = replace(short, frozen=3, side=96, batch=32, patch_dropout=0.1)
+    muon = replace(short, muon=True, rate=2e-3, backbone_rate=5e-4)
     return {
         "whole": whole,
         "short": short,
         "short-augmented": replace(short, augment=True),
-        "short-muon": replace(short, muon=True, rate=2e-3, backbone_rate=5e-4),
-        "half-frozen": replace(short, frozen=2),
+        "short-muon": muon,
+        "short-recolored": replace(muon, recolor=True),
+        "half-frozen": replace(muon, frozen=2),
+        "half-frozen-recolored": replace(muon, frozen=2, recolor=True),
         "frozen": frozen,
         "frozen-muon": replace(frozen, muon=True, rate=2e-3),
         "frozen-recolored": replace(frozen, muon=True, rate=2e-3, recolor=True),

@@ -190,22 +190,29 @@ def _augmented(pixels: Tensor) -> Tensor:
 
 
 class Frames:
-    """The decoded frames, `[frames, cameras, height, width, 3]`. Frozen features are computed when first drawn."""
+    """The decoded frames, `[frames, cameras, height, width, 3]`. Each is prepared when it is first drawn."""
 
     def __init__(self, model: Model, images: Tensor) -> None:
         self._model, self._images = model, images
+        self._seen: set[int] = set()
         self._features: dict[int, Tensor] = {}
 
     def encoded(self, rows: Tensor) -> Tensor:
-        if not self._model.settings.frozen:
+        settings = self._model.settings
+        if new := sorted(set(rows.tolist()) - self._seen):
+            self._prepare(new)
+        if not settings.frozen:
             return self._model.encode(self._images[rows].flatten(0, 1))
-        if new := sorted(set(rows.tolist()) - self._features.keys()):
-            images = self._images[new]
-            if self._model.settings.recolor:
-                images = torch.stack([RECOLOR(views.movedim(-1, 1)).movedim(1, -1) for views in images])
-            features = self._model.encode(images.flatten(0, 1))
-            self._features.update(zip(new, features.split(self._images.shape[1]), strict=True))
         return torch.cat([self._features[row] for row in rows.tolist()])
+
+    def _prepare(self, new: list[int]) -> None:
+        self._seen.update(new)
+        if self._model.settings.recolor:
+            for row in new:
+                self._images[row] = RECOLOR(self._images[row].movedim(-1, 1)).movedim(1, -1)
+        if self._model.settings.frozen:
+            features = self._model.encode(self._images[new].flatten(0, 1))
+            self._features.update(zip(new, features.split(self._images.shape[1]), strict=True))
 
 
 def _statistics(values: Tensor) -> dict[str, list[float]]:

@@ -111,7 +111,7 @@ def test_round_trip(export, tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: edit_json(folder / "config.json", version=3), "upgrade"),
+        (lambda folder: edit_json(folder / "config.json", version=4), "upgrade"),
         (lambda folder: edit_json(folder / "config.json", format=None), "use from_molmoact2"),
         (lambda folder: edit_json(folder / "config.json", config={"depth": 1}), "bad depth"),
         (lambda folder: edit_json(folder / "config.json", config={"width": 16, "blocks": 3}), "implies"),

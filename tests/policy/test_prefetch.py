@@ -192,3 +192,18 @@ def test_the_graphs_of_the_warm_up_serve_a_whole_episode(model, stream, prefetch
         expected = plain.infer(observation, **chunking)
         np.testing.assert_allclose(policy.infer(observation, **chunking), expected, rtol=1e-5, atol=1e-5)
         settle(policy)
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_acting_runs_no_layer_beyond_those_that_the_expert_reads(make_model, stream, prefetch, monkeypatch):
+    def actions():
+        policy = Policy(model, prefetch=prefetch)
+        return [policy.infer(observation) for observation in stream[:3]]
+
+    model, calls = make_model(expert=EXPERT | {"layer_map": (0, 0)}), []
+    model.backbone.language.layers[-1].self_attn.v_proj.register_forward_hook(lambda *_: calls.append(1))
+    short = actions()
+    assert not calls
+    monkeypatch.setattr(type(model), "acting_depth", None)
+    np.testing.assert_array_equal(short, actions())
+    assert calls

@@ -1,6 +1,6 @@
 """The expert's sizes and its flow-matching constants."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -23,6 +23,9 @@ class ExpertConfig(BaseModel):
     """The backbone's key/value heads times its head size."""
     layer_map: tuple[NonNegativeInt, ...] | None = None
     """The backbone layer that each block reads. By default block i reads floor(layers * i / blocks)."""
+    prediction: Literal["velocity", "actions"] = "velocity"
+    """What the network outputs: the flow's velocity, learnt by its squared error, or the actions at the flow's end,
+    learnt by their absolute error. A new expert learns the actions in fewer steps."""
     draws: PositiveInt = 8
     """The number of noises and flow times that the loss draws for each example."""
     euler_steps: PositiveInt = 10

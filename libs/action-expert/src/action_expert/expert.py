@@ -88,6 +88,8 @@ class ActionExpert(VelocityNetwork):
     ) -> Tensor:
         """Compute the flow-matching loss, mean((v(x, t) - (a - noise))^2) with x = (1 - t) noise + t a.
 
+        With `prediction="actions"` it is mean(|network(x, t) - a|).
+
         What either mask leaves out is ignored, even NaN, and nothing here waits for the device. A distilled
         expert adds `distillation_loss` on two of the draws, so that the student keeps up with the flow network.
 
@@ -109,9 +111,11 @@ class ActionExpert(VelocityNetwork):
         """
         batch = self._batch(keys, values, actions, mask, context_mask, generator, noise, time, layout)
         with self._own_precision():
-            velocity = self.condition(batch.given, batch.draws.noise, self.checkpointing)
+            network = self.condition(batch.given, batch.draws.noise, self.checkpointing)
             table = self.modulation(batch.draws.time)
-            loss = flow.flow_loss(lambda x: velocity(x, table), batch.actions, batch.mask, batch.draws)
+            loss = flow.flow_loss(
+                lambda x: network(x, table), batch.actions, batch.mask, batch.draws, self.config
+            )
             if self.student is None:
                 return loss
             few = FlowDraws(*(drawn[:, :_FOLLOWING_DRAWS] for drawn in batch.draws))
@@ -257,7 +261,7 @@ class ActionExpert(VelocityNetwork):
         self, given: Conditioning, noise: Tensor, mask: Tensor | None, previous: Continuation | None
     ) -> Tensor:
         tables = self._euler_tables() if self.schedule is None else self.schedule.float()
-        return flow.euler(self.condition(given, noise), tables, noise, mask, previous)
+        return flow.euler(self.condition(given, noise), tables, noise, mask, previous, self.config)
 
     def _own_precision(self) -> torch.autocast:
         device = self.embed.weight.device.type

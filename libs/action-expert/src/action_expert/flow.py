@@ -74,32 +74,41 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def flow_loss(
-    velocity: Callable[[Tensor], Tensor], actions: Tensor, mask: Tensor, draws: FlowDraws
+    network: Callable[[Tensor], Tensor], actions: Tensor, mask: Tensor, draws: FlowDraws, config: ExpertConfig
 ) -> Tensor:
-    """Mean of (velocity(x_t) - (a - noise))^2 over valid entries and draws, x_t = (1 - t) noise + t a."""
+    """The mean error of network(x_t) over valid entries and draws, with x_t = (1 - t) noise + t a.
+
+    That is (output - (a - noise))^2 for a velocity, and |output - a| for actions.
+    """
     mask = mask[:, None]
     noise = torch.where(mask, draws.noise, 0.0)
-    target = torch.where(mask, actions[:, None] - noise, 0.0)
-    noisy = torch.addcmul(noise, draws.time[..., None, None], target)
-    error = torch.where(mask, velocity(noisy) - target, 0.0)
-    return error.square().sum() / (mask.sum() * noise.shape[1]).clamp(min=1)
+    velocity = torch.where(mask, actions[:, None] - noise, 0.0)
+    output = network(torch.addcmul(noise, draws.time[..., None, None], velocity))
+    if config.prediction == "actions":
+        error = torch.where(mask, output - actions[:, None], 0.0).abs()
+    else:
+        error = torch.where(mask, output - velocity, 0.0).square()
+    return error.sum() / (mask.sum() * noise.shape[1]).clamp(min=1)
 
 
 def euler(
-    velocity: Callable[[Tensor, Tensor], Tensor],
+    network: Callable[[Tensor, Tensor], Tensor],
     tables: Tensor,
     noise: Tensor,
     mask: Tensor | None,
     previous: Continuation | None,
+    config: ExpertConfig,
 ) -> Tensor:
-    """x += velocity(x, table) / steps for each step's modulation table, in FP32, with masked entries held at 0."""
+    """x += velocity / steps for each step's modulation table, in FP32, with masked entries held at 0."""
 
     def masked(x: Tensor) -> Tensor:
         return x if mask is None else torch.where(mask, x, 0.0)
 
     x, steps = masked(noise.float()), len(tables)
     for step, table in enumerate(tables.unbind()):
-        v = velocity(x, table)
+        v = network(x, table)
+        if config.prediction == "actions":
+            v = (v - x) / (1 - step / steps)
         if previous is not None:
             v = previous.steer(x, v, step / steps, limit=steps)
         x = masked(torch.add(x, v, alpha=1 / steps))

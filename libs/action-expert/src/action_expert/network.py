@@ -1,4 +1,4 @@
-"""The diffusion transformer that predicts a velocity. The expert and its distilled student are one each."""
+"""The diffusion transformer that steers the flow. The expert and its distilled student are one each."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +12,8 @@ from action_expert.config import ExpertConfig
 from action_expert.context import ContextProjection, Layers
 from action_expert.layers import attention_bias, modulate, rotary
 
-Velocity = Callable[[Tensor, Tensor], Tensor]
-"""(x [B, draws, steps, action_width], a modulation table) -> the FP32 velocity at x."""
+Field = Callable[[Tensor, Tensor], Tensor]
+"""(x [B, draws, steps, action_width], a modulation table) -> the FP32 output at x: see `config.prediction`."""
 
 
 class Conditioning(NamedTuple):
@@ -40,8 +40,8 @@ class VelocityNetwork(nn.Module):
 
     def condition(
         self, given: Conditioning, noise: Tensor, checkpointing: bool = False, offset: Tensor | None = None
-    ) -> Velocity:
-        """Do the work that flow time leaves unchanged, and return the velocity field.
+    ) -> Field:
+        """Do the work that flow time leaves unchanged, and return the rest as a function.
 
         Args:
             given: The KV cache and the masks.
@@ -69,7 +69,7 @@ class VelocityNetwork(nn.Module):
             contexts.update(zip(group, run(self.context, keys, values, used, dtype), strict=True))
         positions = rotary(steps, self.config.width // self.config.heads, self.embed.weight)
 
-        def velocity(x: Tensor, table: Tensor) -> Tensor:
+        def field(x: Tensor, table: Tensor) -> Tensor:
             *modulations, last = table.split(BLOCK_MODULATIONS, dim=-2)
             hidden = self.embed(x.to(dtype)).float()
             if offset is not None:
@@ -79,7 +79,7 @@ class VelocityNetwork(nn.Module):
             shift, gain = last.unbind(-2)
             return self.output(modulate(hidden, shift, gain, dtype)).float()
 
-        return velocity
+        return field
 
 
 def _masks(

@@ -22,7 +22,9 @@ Source = str | os.PathLike[str]
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _FORMAT = "action-expert"
-_PLAIN_VERSION, _DISTILLED_VERSION = 1, 2
+_VERSION = 3
+_ADDED_IN = {"distilled_steps": 2, "prediction": 3}
+"""The version that brought each later field of the config."""
 
 
 def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) -> None:
@@ -43,12 +45,11 @@ def save(folder: Source, config: ExpertConfig, weights: Mapping[str, Tensor]) ->
 
 
 def _header(config: ExpertConfig) -> dict[str, Any]:
-    """Version 2 adds the student. An expert without one is still written as version 1, which older releases read."""
-    fields = config.model_dump(mode="json")
-    if config.distilled_steps is None:
-        del fields["distilled_steps"]
-        return {"format": _FORMAT, "version": _PLAIN_VERSION, "config": fields}
-    return {"format": _FORMAT, "version": _DISTILLED_VERSION, "config": fields}
+    """An expert is written in the oldest version that holds it, so that older releases read what they can run."""
+    changed = config.model_dump(exclude_defaults=True)
+    version = max([1, *(added for name, added in _ADDED_IN.items() if name in changed)])
+    later = {name for name, added in _ADDED_IN.items() if added > version}
+    return {"format": _FORMAT, "version": version, "config": config.model_dump(mode="json", exclude=later)}
 
 
 def locate(source: Source, name: str) -> Path:
@@ -97,10 +98,10 @@ def load_config(source: Source) -> ExpertConfig:
     header = read_json(path)
     if header.get("format") != _FORMAT:
         raise InputError(f"{path} is not a saved ActionExpert: for MolmoAct2 weights use from_molmoact2")
-    if header.get("version") not in (_PLAIN_VERSION, _DISTILLED_VERSION):
+    if header.get("version") not in range(1, _VERSION + 1):
         raise InputError(
             f"{path} has format version {header.get('version')} and this release reads up to "
-            f"{_DISTILLED_VERSION}: upgrade thinkworld-action-expert"
+            f"{_VERSION}: upgrade thinkworld-action-expert"
         )
     return parse_config(header.get("config"), path)
 

@@ -69,8 +69,8 @@ class Student(VelocityNetwork):
             weights = previous.weights[..., None]
             shown = torch.cat([weights * previous.actions, weights], dim=-1)
             offset = self.embed_previous(shown.to(self.embed_previous.weight.dtype))
-        velocity = self.condition(given, noise, checkpointing, offset)
-        return flow.euler(velocity, self.modulation(), noise, mask, previous)
+        network = self.condition(given, noise, checkpointing, offset)
+        return flow.euler(network, self.modulation(), noise, mask, previous, self.config)
 
 
 def _shared(name: str) -> bool:

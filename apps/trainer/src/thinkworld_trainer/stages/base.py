@@ -133,6 +133,7 @@ class Stage(ABC, Generic[Config]):
             machine.device,
             bf16=machine.bf16
             and (config.precision != "auto" or bf16_pays(machine.device, model.backbone.width)),
+            tower_bf16=machine.bf16,
             compile=config.compile,
             feature_cache_mb=config.feature_cache_mb,
         )

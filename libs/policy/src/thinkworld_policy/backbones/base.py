@@ -110,8 +110,8 @@ class Backbone(Decoder, ABC):
         """`encode_images` for several sizes of image, joined along the tokens. A tower may take them in one pass."""
         return torch.cat([self.encode_images(pixels) for pixels in groups], dim=1)
 
-    def start_training(self, feature_cache_mb: int) -> None:
-        """Called before each stage, with the memory that may hold the features of a `frozen` tower."""
+    def start_training(self, feature_cache_mb: int, bf16: bool) -> None:
+        """Called before each stage, with the memory for a `frozen` tower's features and whether it may use BF16."""
 
     def log_probs(self, hidden: Tensor) -> Tensor:
         """FP32 log-probabilities `[..., vocabulary]` of the next token, from final hidden states."""
@@ -129,12 +129,12 @@ class Backbone(Decoder, ABC):
         text = self.language.embed_tokens(ids)[None]
         return F.pad(text, (0, 0, 0, 0, 0, len(features) - 1)).index_copy(1, slots, features.to(text.dtype))
 
-    def prefill(self, prompts: Prompts, features: Tensor | None = None) -> KVCache:
-        """Runs the prompts. Pass their `features` to reuse them."""
+    def prefill(self, prompts: Prompts, features: Tensor | None = None, depth: int | None = None) -> KVCache:
+        """Runs the prompts through all layers, or the first `depth`. Pass their `features` to reuse them."""
         packing = prompts.packing
         positions = packing.pack(prompts.positions.permute(1, 2, 0)).T
         keys, values = self.prefill_embeddings(
-            self._inputs(prompts, features), positions, packing, prompts.mask
+            self._inputs(prompts, features), positions, packing, prompts.mask, depth
         )
         return _prompt_cache(prompts, keys, values)
 
@@ -158,11 +158,11 @@ class Backbone(Decoder, ABC):
             in_prompt = F.pad(prompts.mask, (0, length - prompts.mask.shape[1]))
             allowed = in_prompt[:, None, None] | in_prompt.new_ones(length, length).tril()
         attention = self._self_attention(hidden, sequences.packing, allowed)
-        hidden, keys, values = self._all_but_last(hidden, table, attention, levels, rows[: counts[0]])
+        *layers, last = self.language.layers
+        hidden, keys, values = self._run_layers(layers, hidden, table, attention, levels, rows[: counts[0]])
 
         # Of the last layer, the prompts need only the keys and values.
         (before, hidden), tables = hidden.index_select(0, rows).split(counts), table[:, rows].split(counts, 1)
-        last = self.language.layers[-1]
         past = padded_layers(self._last_keys_and_values(last, before, tables[0]), prompts.packing)
         visible = torch.cat([prompts.mask[:, None], turns.mask], dim=2)
         attention = PaddedAttention(turns.packing, turn_mask(visible, turns.mask.shape[2]), past)

@@ -94,7 +94,7 @@ class Decoder(nn.Module):
     # The passes
 
     def prefill_embeddings(
-        self, inputs: Tensor, positions: Tensor, packing: Packing, real: Tensor
+        self, inputs: Tensor, positions: Tensor, packing: Packing, real: Tensor, depth: int | None = None
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Runs embedded prompts, as far as the last layer's keys and values.
 
@@ -110,6 +110,7 @@ class Decoder(nn.Module):
             positions: `[3, tokens]`.
             packing: How `tokens` relates to `[B, S]`.
             real: Bool `[B, S]`, false on padding.
+            depth: Takes only this many layers, from the first.
 
         Returns:
             Each layer's keys, and each layer's values, `[B, S, kv_width]`.
@@ -117,8 +118,9 @@ class Decoder(nn.Module):
         table = rotation(self.angles(positions))
         attention = self._self_attention(inputs, packing, None if self.causal_prefix else real[:, None, None])
         hidden, *levels = inputs.unbind()
-        hidden, keys, values = self._all_but_last(hidden, table, attention, levels)
-        key, value = self._last_keys_and_values(self.language.layers[-1], hidden, table)
+        layers = list(self.language.layers)[:depth]
+        hidden, keys, values = self._run_layers(layers[:-1], hidden, table, attention, levels)
+        key, value = self._last_keys_and_values(layers[-1], hidden, table)
         return padded_layers([*keys, key], packing), padded_layers([*values, value], packing)
 
     def extend(
@@ -210,16 +212,16 @@ class Decoder(nn.Module):
             return VarlenAttention(packing.offsets, packing.shape[1], causal=True)
         return PaddedAttention(packing, mask)
 
-    def _all_but_last(
+    def _run_layers(
         self,
+        layers: Sequence[Any],
         hidden: Tensor,
         table: Tensor,
         attention: Attention,
         levels: list[Tensor],
         rows: Tensor | None = None,
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        """Runs those layers, and adds `embed`'s further `levels` between them, to all rows or to `rows`."""
-        *layers, _ = self.language.layers
+        """Runs the first layers, and adds `embed`'s further `levels` between them, to all rows or to `rows`."""
         keys, values, function = [], [], self.fused(self._layer)
         for index, layer in enumerate(layers):
             hidden, key, value = self.run(index / len(layers), function, layer, hidden, table, attention)

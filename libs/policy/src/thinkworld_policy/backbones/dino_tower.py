@@ -1,5 +1,6 @@
 """The first layers of a pretrained DINO as a frozen vision tower, with a cache of its features."""
 
+import copy
 import hashlib
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from action_expert.packing import pack_linears
 from future_imagination import TargetConfig
 from thinkworld_episodes import InputError
 from thinkworld_policy.backbones.pretrained import load_config, load_weights
@@ -18,7 +20,7 @@ from thinkworld_policy.checkpoint.folders import require_hub
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _DEPLOYED_CACHE_MB = 64
 """Enough for a policy to find its history frames, which were current views a moment ago."""
-_CPU_BATCH, _GPU_BATCH = 4, 32
+_CPU_BATCH, _GPU_BATCH = 8, 32
 
 
 class VisionConfig(BaseModel):
@@ -66,6 +68,7 @@ class DinoTower(nn.Module):
         """Pads the tower's batches to one size. Kernels round by that size, so it must not depend on what is
         cached, or a resumed run, which has nothing cached, would differ from an unbroken one."""
         self._cache: OrderedDict[Hashable, tuple[Tensor, Tensor]] = OrderedDict()
+        self._rounded: list[Any] = []  # In a list, so that it is neither saved nor counted as a parameter.
 
     @classmethod
     def from_config(cls, config: VisionConfig, *, weights: bool = True) -> Self:
@@ -88,6 +91,17 @@ class DinoTower(nn.Module):
             model = AutoModel.from_config(architecture, dtype=torch.float32)
         return cls(model, config)
 
+    def start_training(self, cache_mb: int, bf16: bool) -> None:
+        """With `bf16`, frames go through a rounded copy of the model, which takes a third of the time."""
+        self.cache_mb, self.equal_batches = cache_mb, True
+        self._rounded = [copy.deepcopy(self.model).bfloat16()] if bf16 else []
+        for module in [module for model in self._rounded for module in model.modules()]:
+            pack_linears(module, rows=_CPU_BATCH * self.side**2)
+
+    @property
+    def _encoder(self) -> Any:
+        return next((own for own in self._rounded if own.device == self.model.device), self.model)
+
     def train(self, mode: bool = True) -> Self:
         # In training mode DINOv3 jitters its positions, and its features could not be cached.
         return super().train(False)
@@ -108,7 +122,7 @@ class DinoTower(nn.Module):
             return torch.stack([coarse if pooled else tokens for tokens, coarse in self._entries(frames)])
 
     def _entries(self, frames: Tensor) -> list[tuple[Tensor, Tensor]]:
-        kind = frames.shape[1:], frames.device, self.model.dtype, self.equal_batches
+        kind = frames.shape[1:], frames.device, self._encoder.dtype, self.equal_batches
         contents = frames.contiguous().cpu().numpy()
         keys: list[Hashable] = [(hashlib.sha256(content).digest(), kind) for content in contents]
         found = {key: entry for key in keys if (entry := self._cache.pop(key, None)) is not None}
@@ -142,6 +156,6 @@ class DinoTower(nn.Module):
         side = self.config.image_size
         pixels = F.interpolate(frames.contiguous() / 255, (side, side), mode="bilinear", antialias=True)
         mean, std = pixels.new_tensor([_IMAGENET_MEAN, _IMAGENET_STD])[..., None, None]
-        tokens = self.model(pixel_values=((pixels - mean) / std).to(self.model.dtype)).last_hidden_state
+        tokens = self._encoder(pixel_values=((pixels - mean) / std).to(self._encoder.dtype)).last_hidden_state
         patches = tokens[:, -(self.side**2) :].float()  # The class token and any registers come first.
         return F.layer_norm(patches, (self.width,)).unflatten(1, (self.side, self.side))

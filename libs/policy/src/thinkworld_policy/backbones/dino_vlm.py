@@ -108,8 +108,8 @@ class DinoVLM(LlamaStyleBackbone):
     def frozen(self) -> Sequence[nn.Module]:
         return (self.tower,)
 
-    def start_training(self, feature_cache_mb: int) -> None:
-        self.tower.cache_mb, self.tower.equal_batches = feature_cache_mb, True
+    def start_training(self, feature_cache_mb: int, bf16: bool) -> None:
+        self.tower.start_training(feature_cache_mb, bf16)
 
     def chat_format(self, vocabulary: Vocabulary) -> ChatFormat:
         config = self.tower.config

@@ -199,7 +199,8 @@ class Actor:
         self, inputs: Tensor, positions: Tensor, real: Tensor
     ) -> tuple[list[Tensor], list[Tensor]]:
         packing = Packing((real.shape[0], real.shape[1]))
-        return self.model.backbone.prefill_embeddings(inputs, positions.flatten(1), packing, real)
+        depth = self.model.acting_depth
+        return self.model.backbone.prefill_embeddings(inputs, positions.flatten(1), packing, real, depth)
 
     def _lengths(self, rows: int) -> set[int]:
         """The lengths that prompts are padded to in one pass. Each costs a compilation and a graph."""

@@ -24,7 +24,7 @@ def prefill_after(
 
     Args:
         backbone: One with a causal prefix.
-        past: `[2, layers, room, kv_width]`: the keys and the values of the first tokens.
+        past: `[2, layers, room, kv_width]`: the keys and the values of the first tokens. No further layer is run.
         known: A scalar: how many of those tokens are real.
         inputs: `[levels, tokens, width]`: the new tokens, from `Backbone.embed`.
         positions: `[3, tokens]`.
@@ -33,7 +33,7 @@ def prefill_after(
         Each layer's keys, and each layer's values, `[1, room + tokens, kv_width]`, padded on the right.
     """
     table, run = rotation(backbone.angles(positions)), backbone.fused(_layer)
-    *layers, last = backbone.language.layers
+    *layers, last = list(backbone.language.layers)[: past.shape[1]]
     (hidden, *levels), keys, values = inputs.unbind(), [], []
     for index, layer in enumerate(layers):
         hidden, key, value = run(type(backbone), layer, hidden, table, past[0, index], past[1, index], known)

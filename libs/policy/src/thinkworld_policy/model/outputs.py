@@ -35,5 +35,8 @@ class ForwardPass:
 
     @cached_property
     def cache(self) -> KVCache:
-        """The prompts' keys and values. Padding them takes time and memory, so it waits until they are wanted."""
+        """The prompts' keys and values. Padding them takes time and memory, so it waits until they are wanted.
+
+        For a batch with actions alone, it ends at the last layer that the expert reads.
+        """
         return self._cache()

@@ -99,6 +99,12 @@ class ThinkWorld(nn.Module):
     def device(self) -> torch.device:
         return self.backbone.vlm.device
 
+    @property
+    def acting_depth(self) -> int | None:
+        """How many of the backbone's layers it takes to act, if the expert's `layer_map` says. None for all."""
+        layer_map = self.expert.config.layer_map
+        return None if layer_map is None else max(layer_map) + 1
+
     # Losses and actions
 
     def forward(self, batch: Batch) -> ForwardPass:
@@ -108,7 +114,7 @@ class ThinkWorld(nn.Module):
             batch: From `collate`, on the model's device.
         """
         if batch.sequences is None:
-            prefilled = self.prefill(batch.prompts)
+            prefilled = self.prefill(batch.prompts, depth=self.acting_depth)
             return ForwardPass(lambda: prefilled)
         embeddings = self.embed(batch.turns.ids)
         with self.autocast():
@@ -181,7 +187,7 @@ class ThinkWorld(nn.Module):
         Returns:
             Normalised actions `[B, steps, action_width]`, with 0 where `mask` is false.
         """
-        cache = self.prefill(prompts)
+        cache = self.prefill(prompts, depth=self.acting_depth)
         return self.expert.sample(cache.keys, cache.values, noise, mask, prompts.mask)
 
     def fit_chunks(self, embodiments: Iterable[Embodiment]) -> None:
@@ -229,10 +235,10 @@ class ThinkWorld(nn.Module):
         with self.autocast():
             return self.backbone.features(prompts)
 
-    def prefill(self, prompts: Prompts, features: Tensor | None = None) -> KVCache:
-        """Runs the prompts, and returns their keys and values: all that the expert is given."""
+    def prefill(self, prompts: Prompts, features: Tensor | None = None, depth: int | None = None) -> KVCache:
+        """Runs the prompts, and returns their keys and values in all layers or the first `depth`."""
         with self.autocast():
-            return self.backbone.prefill(prompts, features)
+            return self.backbone.prefill(prompts, features, depth)
 
     def embed(self, ids: Tensor) -> Tensor:
         """Embeds token ids `[...]` as `[..., width]`. Negative ids are future queries."""
@@ -301,6 +307,7 @@ class ThinkWorld(nn.Module):
         device: torch.device,
         *,
         bf16: bool = False,
+        tower_bf16: bool = False,
         checkpointing: float = 0,
         compile: bool = False,
         feature_cache_mb: int = 1000,
@@ -310,6 +317,7 @@ class ThinkWorld(nn.Module):
         Args:
             device: Where to train.
             bf16: Run the backbone and the head in BF16.
+            tower_bf16: Run a frozen tower in BF16, which pays even before a decoder too narrow for `bf16`.
             checkpointing: As for `set_checkpointing`.
             compile: Compile the backbone's layers.
             feature_cache_mb: The memory for a frozen tower's features, which are kept from stage to stage.
@@ -320,7 +328,7 @@ class ThinkWorld(nn.Module):
             if weight.data_ptr() % 64:
                 weight.data = weight.data.clone()
         self.bf16 = bf16
-        self.backbone.start_training(feature_cache_mb)
+        self.backbone.start_training(feature_cache_mb, tower_bf16)
         # cuDNN's attention plans anew for every shape, which costs more than it saves when lengths keep changing.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if compile:
