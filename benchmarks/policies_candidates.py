@@ -37,6 +37,7 @@ class Settings:
     batch: int = 16
     rate: float = 1e-3
     backbone_rate: float = 2e-4
+    weight_decay: float = 0.01
     muon: bool = False
     """Our optimizer, for the matrices outside the ResNet."""
     average: bool = False
@@ -58,6 +59,7 @@ def _variants(whole: Settings) -> dict[str, Settings]:
     short = replace(whole, stages=3, dropout=0.0)
     frozen = replace(short, frozen=3, side=96, batch=32, patch_dropout=0.1)
     muon = replace(short, muon=True, rate=2e-3, backbone_rate=5e-4)
+    recolored = replace(frozen, muon=True, rate=2e-3, recolor=True)
     return {
         "whole": whole,
         "short": short,
@@ -68,7 +70,10 @@ def _variants(whole: Settings) -> dict[str, Settings]:
         "half-frozen-recolored": replace(muon, frozen=2, recolor=True),
         "frozen": frozen,
         "frozen-muon": replace(frozen, muon=True, rate=2e-3),
-        "frozen-recolored": replace(frozen, muon=True, rate=2e-3, recolor=True),
+        "frozen-recolored": recolored,
+        "frozen-fast": replace(recolored, rate=6e-3, weight_decay=0.1),
+        "frozen-wide": replace(recolored, width=2 * whole.width),
+        "half-frozen-fast": replace(muon, frozen=2, recolor=True, rate=6e-3, weight_decay=0.1),
         "frozen-small": replace(frozen, muon=True, rate=2e-3, side=64),
         "frozen-deep": replace(frozen, stages=4, frozen=4, side=128),
         "frozen-long": replace(frozen, chunk=8),
@@ -87,6 +92,7 @@ REAL_CANDIDATES = {
     "frozen": _ACT["frozen"],
     "frozen-muon": _ACT["frozen-muon"],
     "frozen-recolored": _ACT["frozen-recolored"],
+    "frozen-fast": _ACT["frozen-fast"],
     "frozen-small": replace(_ACT["frozen-small"], dropout=0.1, average=True),
     "frozen-vae": replace(_ACT["frozen"], vae=True, dropout=0.1),
     "frozen-absolute": replace(_ACT["frozen"], relative=False),

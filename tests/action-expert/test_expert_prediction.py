@@ -18,14 +18,15 @@ def inputs(batch):
     return batch.keys, batch.values, batch.chunk, batch.mask, batch.context_mask
 
 
-def test_the_loss_is_the_absolute_error_from_the_actions(expert, batch, oracle):
+def test_the_loss_is_each_chunks_distance_from_the_actions(expert, batch, oracle):
     draws, total = expert.draw(range(3)), 0.0
     noise, time = (drawn.double().numpy() for drawn in draws)
     for row in range(3):
         steps, channels, network = oracle(batch, row)
         a = batch.chunk[row, :steps].numpy() * channels
         for eps, t in zip(noise[row, :, :steps] * channels, time[row], strict=True):
-            total += np.abs(network((1 - t) * eps + t * a, t) - a).sum()
+            error = (network((1 - t) * eps + t * a, t) - a)[:, channels]
+            total += error.size * (np.sqrt((error**2).mean() + 0.03**2) - 0.03)
     batch.chunk[~batch.mask] = torch.nan
     loss = expert.loss(*inputs(batch), **draws._asdict())
     assert loss.item() == pytest.approx(total / (8 * (35 + 42 + 8)), rel=1e-5)

@@ -122,10 +122,12 @@ class Plan:
     def _cannot_help(self, stage: Stage, earlier: list[Stage]) -> str | None:
         """Returns why a stage would only cost time on this data, if it would."""
         recipe, targets = self.recipe, [source.targets for source in stage.own_data.sources]
-        if isinstance(stage, VlmSft) and not stage.teaches_cod and all("actions" in own for own in targets):
-            return (
-                "the data has no wrist poses to learn a CoD from, no video without actions and no questions"
-            )
+        if isinstance(stage, VlmSft) and all("actions" in own for own in targets):
+            if not stage.teaches_cod:
+                return "the data has no wrist poses to learn a CoD from, no video without actions and no questions"
+            one_layer = not recipe.init and getattr(recipe.model.backbone, "layers", None) == 1
+            if one_layer and recipe.post_train.steps and not self.data.awaiting_labels:
+                return "every source has actions, and the expert reads a one-layer decoder before it has thought"
         new_expert = not (recipe.init or recipe.model.expert_weights)
         if isinstance(stage, ActionSft) and recipe.post_train.steps and new_expert and not earlier:
             return "the VLM has not seen this robot yet, and post_train trains the expert together with it"

@@ -25,7 +25,7 @@ class ExpertConfig(BaseModel):
     """The backbone layer that each block reads. By default block i reads floor(layers * i / blocks)."""
     prediction: Literal["velocity", "actions"] = "velocity"
     """What the network outputs: the flow's velocity, learnt by its squared error, or the actions at the flow's end,
-    learnt by their absolute error. A new expert learns the actions in fewer steps."""
+    learnt by each chunk's distance. A new expert learns the actions in fewer steps."""
     draws: PositiveInt = 8
     """The number of noises and flow times that the loss draws for each example."""
     euler_steps: PositiveInt = 10

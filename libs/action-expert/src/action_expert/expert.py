@@ -18,7 +18,7 @@ from action_expert.layout import ChunkLayout, TrainingBatch
 from action_expert.network import Conditioning, VelocityNetwork
 from action_expert.packing import pack_linears
 from action_expert.storage import Source
-from action_expert.student import Student, chunk_distance, practice_continuations
+from action_expert.student import Student, practice_continuations
 
 # While the flow network trains, a student follows it on this many draws, as each costs a whole Euler solve.
 _FOLLOWING_DRAWS = 2
@@ -88,7 +88,7 @@ class ActionExpert(VelocityNetwork):
     ) -> Tensor:
         """Compute the flow-matching loss, mean((v(x, t) - (a - noise))^2) with x = (1 - t) noise + t a.
 
-        With `prediction="actions"` it is mean(|network(x, t) - a|).
+        With `prediction="actions"` it is each chunk's distance from a, as in `distillation_loss`.
 
         What either mask leaves out is ignored, even NaN, and nothing here waits for the device. A distilled
         expert adds `distillation_loss` on two of the draws, so that the student keeps up with the flow network.
@@ -213,7 +213,7 @@ class ActionExpert(VelocityNetwork):
             previous = practice_continuations(batch, self.config)
             wanted = self._integrate(given, noise, mask, previous)
         found = student.integrate(given, noise, mask, previous, self.checkpointing)
-        return chunk_distance(found, wanted, batch.mask)
+        return flow.chunk_distance(found, wanted, batch.mask)
 
     @torch.no_grad()
     def sample(

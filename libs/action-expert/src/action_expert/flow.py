@@ -13,6 +13,10 @@ from action_expert.config import ExpertConfig
 
 Seed = int | Sequence[int]
 
+# Errors above this, in normalised units, count by their size rather than their square. Where a network cannot
+# tell which mode is meant, it then takes the likelier one, not their mean.
+_HUBER = 0.03
+
 
 class FlowDraws(NamedTuple):
     """The random inputs of the loss."""
@@ -76,19 +80,28 @@ def _upload(tensor: Tensor, device: torch.device) -> Tensor:
 def flow_loss(
     network: Callable[[Tensor], Tensor], actions: Tensor, mask: Tensor, draws: FlowDraws, config: ExpertConfig
 ) -> Tensor:
-    """The mean error of network(x_t) over valid entries and draws, with x_t = (1 - t) noise + t a.
+    """The error of network(x_t), with x_t = (1 - t) noise + t a, as a mean over valid entries and draws.
 
-    That is (output - (a - noise))^2 for a velocity, and |output - a| for actions.
+    That is (output - (a - noise))^2 for a velocity, and the `chunk_distance` from a for actions.
     """
-    mask = mask[:, None]
-    noise = torch.where(mask, draws.noise, 0.0)
-    velocity = torch.where(mask, actions[:, None] - noise, 0.0)
-    output = network(torch.addcmul(noise, draws.time[..., None, None], velocity))
+    valid = mask[:, None]
+    noise, target = torch.where(valid, draws.noise, 0.0), torch.where(valid, actions[:, None], 0.0)
+    velocity = target - noise
+    output = torch.where(valid, network(torch.addcmul(noise, draws.time[..., None, None], velocity)), 0.0)
     if config.prediction == "actions":
-        error = torch.where(mask, output - actions[:, None], 0.0).abs()
-    else:
-        error = torch.where(mask, output - velocity, 0.0).square()
-    return error.sum() / (mask.sum() * noise.shape[1]).clamp(min=1)
+        return chunk_distance(output, target, mask)
+    return (output - velocity).square().sum() / (mask.sum() * noise.shape[1]).clamp(min=1)
+
+
+def chunk_distance(found: Tensor, wanted: Tensor, mask: Tensor) -> Tensor:
+    """Average sqrt(MSE + c^2) - c over chunks [B, draws, steps, action_width] that are 0 outside `mask`.
+
+    Each chunk weighs as much as it has valid entries, as with a squared error.
+    """
+    entries = mask.sum(dim=(1, 2))[:, None]
+    mean_square = (found - wanted).square().sum(dim=(2, 3)) / entries.clamp(min=1)
+    distance = (mean_square + _HUBER**2).sqrt() - _HUBER
+    return (entries * distance).sum() / (entries.sum() * found.shape[1]).clamp(min=1)
 
 
 def euler(

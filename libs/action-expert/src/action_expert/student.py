@@ -10,9 +10,6 @@ from action_expert.config import ExpertConfig
 from action_expert.layout import TrainingBatch
 from action_expert.network import Conditioning, VelocityNetwork
 
-# Errors above this, in normalised units, count by their size rather than their square. Where the student cannot
-# tell which mode the teacher picks, it then takes the likelier one, not their mean.
-_HUBER = 0.03
 _CONTINUED_SHARE = 0.5
 
 
@@ -89,14 +86,3 @@ def practice_continuations(batch: TrainingBatch, config: ExpertConfig) -> Contin
     committed = ((1024 * uniform).frac().square() * (left + 1)).floor()
     weights = continuation_weights(left, committed, batch.mask.shape[1])
     return Continuation(batch.actions[:, None], weights).within(batch.mask[:, None])
-
-
-def chunk_distance(found: Tensor, wanted: Tensor, mask: Tensor) -> Tensor:
-    """Average sqrt(MSE + c^2) - c over chunks [B, draws, steps, action_width] that are 0 outside `mask`.
-
-    Each chunk weighs as much as it has valid entries, as in the flow loss.
-    """
-    entries = mask.sum(dim=(1, 2))[:, None]
-    mean_square = (found - wanted).square().sum(dim=(2, 3)) / entries.clamp(min=1)
-    distance = (mean_square + _HUBER**2).sqrt() - _HUBER
-    return (entries * distance).sum() / (entries.sum() * found.shape[1]).clamp(min=1)
