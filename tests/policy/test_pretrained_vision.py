@@ -89,18 +89,28 @@ def test_features_are_the_published_models_and_the_checkpoint_needs_it_no_more(
         np.testing.assert_allclose(deployed, Policy(model).infer(observation), atol=tolerance)
 
 
-def test_a_frame_is_encoded_once_and_gives_the_same_bits_cached_or_not(make):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_frame_is_encoded_once_and_gives_the_same_bits_cached_or_not(make, bf16):
     cached, uncached, encoded = make(), make(), []
-    cached.prepare(CPU)
-    uncached.prepare(CPU, feature_cache_mb=0)
     cached.backbone.tower.model.register_forward_hook(lambda _, __, out: encoded.append(len(out[0])))
+    cached.prepare(CPU, tower_bf16=bf16)
+    uncached.prepare(CPU, tower_bf16=bf16, feature_cache_mb=0)
     pool = frames(6)
     for chosen in [0], [1, 0, 1, 2, 3, 4], [4, 3, 2, 1, 0]:
         for pooled in False, True:
             ours, theirs = (model.backbone.tower(pool[chosen], pooled=pooled) for model in (cached, uncached))
             assert torch.equal(ours, theirs)
-        cached.prepare(CPU)  # The next stage.
-    assert encoded == [4, 4]
+        cached.prepare(CPU, tower_bf16=bf16)  # The next stage.
+    assert encoded == [8, 8]
+
+
+def test_a_tower_in_bf16_gives_nearly_the_same_features_and_keeps_its_exact_weights(make):
+    model = make()
+    weights = {name: weight.clone() for name, weight in model.state_dict().items()}
+    exact = model.backbone.tower(frames(3), pooled=False)
+    model.prepare(CPU, tower_bf16=True)
+    assert 0 < (model.backbone.tower(frames(3), pooled=False) - exact).abs().max() < 0.1
+    torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
 
 
 def test_the_cache_keeps_within_its_memory_and_drops_the_oldest():

@@ -51,6 +51,8 @@ def test_later_steps_clear_the_epochs(tmp_path):
         (1, [], "vlm_sft action_sft post_train"),
         (2, [NO_POSES], "vlm_sft action_sft post_train"),
         (1, [NO_POSES], "post_train"),
+        (1, ["model.backbone.layers=1"], "post_train"),
+        (3, ["model.backbone.layers=1"], "vlm_sft action_sft rl post_train"),
         (1, [NO_POSES, "post_train.epochs=none", "post_train.steps=0"], "action_sft"),
         (1, [NO_POSES, "vlm_sft.epochs=none"], "vlm_sft action_sft post_train"),
         (1, ["rl.epochs=none"], "vlm_sft action_sft rl post_train"),
