@@ -231,7 +231,9 @@ def _optimizers(model: Model, muon_file: str, dtype: torch.dtype) -> list[torch.
         {"params": [weight for weight in weights if weight not in matrices], "lr": settings.rate},
         {"params": list(model.vision.parameters()), "lr": settings.backbone_rate},
     ]
-    optimizers = [torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True)]
+    optimizers = [
+        torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=settings.weight_decay, fused=True)
+    ]
     if matrices:
         group = {"params": [weight for weight in weights if weight in matrices], "lr": settings.rate}
         optimizers.append(muon["Muon"]([group | {"weight_decay": settings.weight_decay}], 0.9, dtype))

@@ -4,6 +4,7 @@ import shutil
 import pytest
 from typer.testing import CliRunner
 
+from thinkworld_episodes import InputError
 from thinkworld_policy.processing.loading import StepBatches
 from thinkworld_trainer import dry_run as planning
 from thinkworld_trainer import load_recipe
@@ -31,6 +32,11 @@ def test_the_command_needs_no_weights_and_writes_nothing(bench, tmp_path, monkey
         "post_train",
     ]
     assert [path.name for path in tmp_path.iterdir()] == ["sizes"]
+
+
+def test_it_refuses_molmoact2s_expert_for_a_backbone_of_another_width(bench):
+    with pytest.raises(InputError, match=r"reads keys of width 1024.*expert_weights=none"):
+        described(bench.recipe("scratch", "model.expert_weights=allenai/MolmoAct2"))
 
 
 def test_sizes_and_tokens_are_those_of_the_real_run(bench, prepare, tmp_path, monkeypatch):

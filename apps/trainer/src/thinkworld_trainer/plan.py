@@ -127,7 +127,9 @@ class Plan:
                 return "the data has no wrist poses to learn a CoD from, no video without actions and no questions"
             one_layer = not recipe.init and getattr(recipe.model.backbone, "layers", None) == 1
             if one_layer and recipe.post_train.steps and not self.data.awaiting_labels:
-                return "every source has actions, and no CoD shapes what the expert reads of a one-layer decoder"
+                return (
+                    "every source has actions, and no CoD shapes what the expert reads of a one-layer decoder"
+                )
         new_expert = not (recipe.init or recipe.model.expert_weights)
         if isinstance(stage, ActionSft) and recipe.post_train.steps and new_expert and not earlier:
             return "the VLM has not seen this robot yet, and post_train trains the expert together with it"

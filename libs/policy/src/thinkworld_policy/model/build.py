@@ -23,6 +23,7 @@ from thinkworld_policy.processing.processor import PromptConfig
 from thinkworld_policy.processing.vocabulary import STATE_BINS, Vocabulary
 
 Config = TypeVar("Config", bound=BaseModel)
+_RELEASED_EXPERT = "allenai/MolmoAct2"
 
 
 class ModelConfig(BaseModel):
@@ -146,17 +147,23 @@ def _expert(config: ModelConfig, backbone: Backbone, robots: list[Embodiment], w
         if size > getattr(config.expert, name) == getattr(default, name)
     }
     wanted = _derive(config.expert, context_width=backbone.kv_width).model_copy(update=grown)
+    if config.expert_weights == _RELEASED_EXPERT:  # Known without its weights, so a dry run can tell.
+        _require_same_width(_RELEASED_EXPERT, default, backbone)
     if config.expert_weights is None or not weights:
         return ActionExpert(wanted)
     require_hub(config.expert_weights)
     overrides = config.expert.model_dump(exclude_unset=True) | grown
     expert = ActionExpert.from_molmoact2(config.expert_weights, **overrides)
-    if expert.config.context_width != backbone.kv_width:
-        raise InputError(
-            f"{config.expert_weights} reads keys of width {expert.config.context_width}, but this backbone's"
-            f" are {backbone.kv_width} wide: set model.expert_weights=none, for a new expert."
-        )
+    _require_same_width(config.expert_weights, expert.config, backbone)
     return expert
+
+
+def _require_same_width(name: str, expert: ExpertConfig, backbone: Backbone) -> None:
+    if expert.context_width != backbone.kv_width:
+        raise InputError(
+            f"{name} reads keys of width {expert.context_width}, but this backbone's are {backbone.kv_width}"
+            " wide: set model.expert_weights=none, for a new expert."
+        )
 
 
 @torch.no_grad()
