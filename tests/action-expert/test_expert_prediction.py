@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from action_expert import ActionExpert, ExpertConfig, continuation
+from action_expert import ActionExpert, Continuation, ExpertConfig, continuation
 
 
 @pytest.fixture
@@ -44,6 +44,11 @@ def test_each_step_covers_its_share_of_the_way_to_the_predicted_actions(expert, 
         np.testing.assert_allclose(found[row, :steps], network(x, 2 / 3), atol=1e-4)
 
 
+def test_a_continuation_with_no_weight_changes_nothing(expert, batch):
+    unused = Continuation(torch.ones_like(batch.chunk), torch.zeros(3, 6))
+    assert torch.equal(expert.sample(*inputs(batch), previous=unused), expert.sample(*inputs(batch)))
+
+
 def test_it_is_saved_as_a_version_that_older_releases_refuse(expert, batch, tmp_path):
     expert.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["version"] == 3
@@ -51,7 +56,7 @@ def test_it_is_saved_as_a_version_that_older_releases_refuse(expert, batch, tmp_
     torch.testing.assert_close(loaded.sample(*inputs(batch)), expert.sample(*inputs(batch)))
 
 
-def test_two_steps_mostly_keep_to_the_modes_and_continue_the_one_in_progress():
+def test_two_steps_keep_both_modes_and_continue_the_one_in_progress():
     torch.manual_seed(0)
     sizes = {"width": 32, "blocks": 1, "heads": 2, "mlp_width": 64, "time_features": 16, "context_width": 4}
     expert = ActionExpert(
@@ -73,5 +78,5 @@ def test_two_steps_mostly_keep_to_the_modes_and_continue_the_one_in_progress():
         x.float().mean().item() for x in (levels > 0.5, levels.abs() < 0.5, joined[:, -1] > 0.5)
     )
     print(f"{upper:.0%} {between:.0%} {continued:.0%}")
-    assert 0.35 < upper < 0.65 and between < 0.2
+    assert 0.35 < upper < 0.65 and between < 0.1
     assert (joined[:, 0] == 1).all() and continued > 0.8

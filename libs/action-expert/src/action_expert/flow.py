@@ -118,6 +118,9 @@ def euler(
         return x if mask is None else torch.where(mask, x, 0.0)
 
     x, steps = masked(noise.float()), len(tables)
+    if previous is not None and config.prediction == "actions":
+        # Such a network settles on a mode in its first step, before any steering. Its last step forgets x.
+        x = x + previous.actions
     for step, table in enumerate(tables.unbind()):
         v = network(x, table)
         if config.prediction == "actions":
