@@ -21,6 +21,7 @@ from thinkworld_episodes import (
 from thinkworld_episodes.embodiments.kinematics import ArmPose
 from thinkworld_episodes.embodiments.profile import load_profiles
 from thinkworld_episodes.readers.contract import Column
+from thinkworld_episodes.retargeting.fitting import linear
 from thinkworld_episodes.retargeting.tracks import integrated_track, pose_change
 
 CONFIG = MixtureConfig(history_frames=2, validation_fraction=0)
@@ -94,6 +95,16 @@ def test_a_hand_gets_the_commands_and_state_with_which_the_robot_moves_alike(arm
     np.testing.assert_allclose(
         [later[3], later[4], later[5] - sample.observation.state[5]], (180, 0, 20), atol=0.5
     )
+
+
+def test_contact_in_the_demonstrations_does_not_bend_the_commands():
+    rng = np.random.default_rng(0)
+    steps = rng.normal(0, 0.01, (500, 2))
+    commands = 50 * steps[:, 0]
+    # In a tenth of the frames the robot pushes along x against a ramp, and slides up it instead.
+    steps[:50], commands[:50] = (0, 0.01), 1
+    fit = linear(lambda motion: motion, steps, commands, through_zero=True)
+    np.testing.assert_allclose(fit.predict(0.01 * np.eye(2)), [0.5, 0], atol=0.005)
 
 
 def test_slowdown_and_the_demonstrated_range_limit_the_commands(arm, tmp_path, make):

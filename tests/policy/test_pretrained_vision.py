@@ -188,6 +188,43 @@ def test_images_see_the_instruction_only_if_bidirectional(make, make_sample, bid
     assert torch.allclose(keys[0, 0], keys[1, 0], atol=1e-5) != bidirectional
 
 
+@torch.no_grad()
+def test_an_instructed_model_adds_each_prompts_own_words_to_its_views_and_state(make, make_sample):
+    model, sample = make(instructed=True), make_sample(history=2)
+    other = replace(sample, observation=replace(sample.observation, instruction="close it now"))
+    examples = [model.processor.example(own, 0, ()) for own in (sample, other)]
+    found = inputs_of(model, *examples)
+    observations = [sample.observation, other.observation]
+    padded = Policy(model).infer_batch(observations)
+    np.testing.assert_allclose(padded, [Policy(model).infer(own) for own in observations], atol=1e-5)
+
+    tower, vocabulary = model.backbone.tower, model.processor.vocabulary
+    tower.config, expected = tower.config.model_copy(update={"instructed": False}), []
+    for example in examples:
+        ids, plain = example.prompt.ids, inputs_of(model, example)
+        words = model.embed(torch.from_numpy(ids[ids < vocabulary.id("<|assistant|>")]))
+        views = [index for span in example.prompt.spans[-2:] for index in span]
+        state = np.flatnonzero(np.isin(ids, vocabulary.states)).tolist()
+        plain[views + state] += 2 * words.sum(0) / len(words) ** 0.5
+        expected.append(plain)
+    torch.testing.assert_close(found, torch.cat(expected))
+
+
+def test_state_noise_blurs_the_prompts_bins_and_leaves_the_actions(seeing, make_sample):
+    processor, sample = seeing.processor, make_sample()
+    scale = processor.scale(sample.embodiment, "state")
+    middle = scale.denormalize(np.zeros(len(scale.low)))
+    sample = replace(sample, observation=replace(sample.observation, state=middle))
+    config = AugmentationConfig(images=False, state_dropout=0, wrist_dropout=0, state_noise=0.02)
+    clean = processor.example(sample, 0, {"actions"})
+    noisy = [processor.example(sample, seed, {"actions"}, config) for seed in range(100)]
+    is_state = np.isin(clean.prompt.ids, processor.vocabulary.states)
+    moved = np.array([example.prompt.ids - clean.prompt.ids for example in noisy])
+    assert moved[:, is_state].std() == pytest.approx(0.02 * 255, rel=0.15)
+    assert not moved[:, ~is_state].any()
+    assert all(np.array_equal(example.actions, clean.actions) for example in noisy)
+
+
 @pytest.mark.parametrize(
     ("vision", "message"),
     [

@@ -104,7 +104,8 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
             if getattr(part, switch, True) is None:
                 off[f"{name}.{switch}", "not set"] = (f"{name}.{detail}",)
     if not recipe.augmentation.images:
-        for_images = [name for name in AugmentationConfig.model_fields if not name.endswith("_dropout")]
+        names = AugmentationConfig.model_fields
+        for_images = [name for name in names if not name.endswith(("_dropout", "state_noise"))]
         off["augmentation.images", "false"] = tuple(f"augmentation.{name}" for name in for_images)
     for (switch, value), tables in off.items():
         # Whoever turns something off means its earlier settings to lapse. A later one is a mistake.

@@ -15,7 +15,7 @@ from action_expert.context import Layers
 from action_expert.errors import InputError
 from action_expert.flow import FlowDraws, Seed
 from action_expert.layout import ChunkLayout, TrainingBatch
-from action_expert.network import Conditioning, VelocityNetwork
+from action_expert.network import Conditioning, FlowNetwork
 from action_expert.packing import pack_linears
 from action_expert.storage import Source
 from action_expert.student import Student, practice_continuations
@@ -24,7 +24,7 @@ from action_expert.student import Student, practice_continuations
 _FOLLOWING_DRAWS = 2
 
 
-class ActionExpert(VelocityNetwork):
+class ActionExpert(FlowNetwork):
     """MolmoAct2's expert. It computes in its weights' dtype, whatever autocast the backbone runs under.
 
     Example:
@@ -306,7 +306,7 @@ class ActionExpert(VelocityNetwork):
         if self.student is not None:
             self._compile_blocks(self.student)
 
-    def _compile_blocks(self, network: VelocityNetwork) -> None:
+    def _compile_blocks(self, network: FlowNetwork) -> None:
         if self._compile_options is not None:
             args, kwargs = self._compile_options
             for module in (network.context, *network.blocks):

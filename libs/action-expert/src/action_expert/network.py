@@ -26,7 +26,7 @@ class Conditioning(NamedTuple):
     """Bool [B, steps], true on the steps that hold an action. None if all do."""
 
 
-class VelocityNetwork(nn.Module):
+class FlowNetwork(nn.Module):
     """Blocks that each read one layer of a KV cache. `modulation` gives their shifts, gains and gates."""
 
     def __init__(self, config: ExpertConfig, modulation: Any) -> None:

@@ -73,3 +73,9 @@ def pack_linears(module: nn.Module, rows: int) -> None:
     for name, child in module.named_children():
         if isinstance(child, nn.Linear):
             setattr(module, name, PackedLinear(child, rows))
+
+
+def pack_all_linears(model: nn.Module, rows: int) -> None:
+    """Replace the linear layers at every depth."""
+    for module in list(model.modules()):
+        pack_linears(module, rows)

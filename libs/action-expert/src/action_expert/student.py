@@ -8,7 +8,7 @@ from action_expert.block import add_unit_gains, table_rows
 from action_expert.chunking import Continuation, continuation_weights
 from action_expert.config import ExpertConfig
 from action_expert.layout import TrainingBatch
-from action_expert.network import Conditioning, VelocityNetwork
+from action_expert.network import Conditioning, FlowNetwork
 
 _CONTINUED_SHARE = 0.5
 
@@ -25,7 +25,7 @@ class StepModulation(nn.Module):
         return add_unit_gains(self.tables)
 
 
-class Student(VelocityNetwork):
+class Student(FlowNetwork):
     """The expert's network with one more input, the chunk being continued.
 
     Guidance needs several steps to draw a sample into the last chunk's mode, so the student is shown that chunk.
@@ -37,7 +37,7 @@ class Student(VelocityNetwork):
 
     @classmethod
     @torch.no_grad()
-    def copy_of(cls, teacher: VelocityNetwork, config: ExpertConfig) -> "Student":
+    def copy_of(cls, teacher: FlowNetwork, config: ExpertConfig) -> "Student":
         """Make a student that samples as the teacher would with as few Euler steps. It draws no random number."""
         like = teacher.embed.weight
         with torch.device("meta"):

@@ -14,6 +14,7 @@ METRES_PER_RADIAN = 0.1
 # A feature that varies much less than the largest gets no weight. Otherwise the slight tilt of a gripper that
 # never turns would become a large command when a hand does.
 RIDGE = 1e-3
+REWEIGHTINGS = 8
 CURVE_BINS = 8
 # A hand that holds something is not fully closed, so closed begins at the first of these openings.
 SWITCH_OPENINGS = 0.6, 0.8
@@ -73,9 +74,7 @@ def linear(features: Callable[[Motion], Values], shown: Motion, values: Values, 
         return constant(0)
     centre, mean = (0, 0) if through_zero else (inputs[known].mean(axis=0), values[known].mean())
     centred = inputs[known] - centre
-    gram = centred.T @ centred
-    ridge = (RIDGE if through_zero else RIDGE**2) * gram.diagonal().max() + 1e-12
-    weights = np.linalg.solve(gram + ridge * np.eye(len(gram)), centred.T @ (values[known] - mean))
+    weights = _robust_weights(centred, values[known] - mean, RIDGE if through_zero else RIDGE**2)
     return Fit(
         lambda motion: (features(motion) - centre) @ weights + mean,
         _explained(centred @ weights + mean, values[known]),
@@ -117,6 +116,25 @@ def switch(hand: int, lag: int, commands: tuple[float, float], usual: float) -> 
         return np.full(len(own), usual) if np.isnan(own).all() else np.interp(own, SWITCH_OPENINGS, commands)
 
     return Fit(predict, 0, moves_wrist=False)
+
+
+def _robust_weights(inputs: Values, values: Values, ridge: float) -> Values:
+    """Ridge regression that discounts outliers, by Cauchy's weights.
+
+    Where the robot presses against something, a large command moves it little, or sideways. Plain least squares
+    takes that for the robot's usual response, and a retargeted path then drifts by centimetres.
+    """
+    trust = np.ones(len(values))
+    for _ in range(REWEIGHTINGS):
+        trusted = inputs.T * trust
+        gram = trusted @ inputs
+        penalty = ridge * gram.diagonal().max() + 1e-12
+        weights = np.linalg.solve(gram + penalty * np.eye(len(gram)), trusted @ values)
+        errors = np.abs(inputs @ weights - values)
+        # A robot that mostly rests would otherwise have a usual error of zero, and every motion for an outlier.
+        usual = max(np.median(errors), 0.05 * values.std(), 1e-12)
+        trust = 1 / (1 + (errors / (2 * usual)) ** 2)
+    return weights
 
 
 def _explained(predicted: Values, values: Values) -> float:

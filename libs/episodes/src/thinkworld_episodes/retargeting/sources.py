@@ -24,7 +24,7 @@ from thinkworld_episodes.sampling.statistics import by_embodiment, pooled_statis
 from thinkworld_episodes.source import Source, Times
 from thinkworld_episodes.types import Embodiment, Image
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Part of the cache's key."""
 Deltas = Sequence[NDArray[np.floating]]
 """For each episode, the wrist deltas at the robot's rate, `[frames, 6 * hands]`. NaN marks a gap."""

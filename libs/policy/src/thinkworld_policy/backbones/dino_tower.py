@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from action_expert.packing import pack_linears
+from action_expert.packing import pack_all_linears
 from future_imagination import TargetConfig
 from thinkworld_episodes import InputError
 from thinkworld_policy.backbones.pretrained import load_config, load_weights
@@ -42,6 +42,9 @@ class VisionConfig(BaseModel):
     """Each pair of history frames is pooled to `history_grid` x `history_grid` tokens."""
     bidirectional: bool = False
     """Lets a prompt's tokens see each other, so that the images see the instruction that follows them."""
+    instructed: bool = False
+    """Adds the sum of the prompt's words to each token of its current views and its state. A shallow model
+    otherwise tells the task from the looks of the scene, and of the body in it."""
 
 
 class DinoTower(nn.Module):
@@ -68,7 +71,7 @@ class DinoTower(nn.Module):
         """Pads the tower's batches to one size. Kernels round by that size, so it must not depend on what is
         cached, or a resumed run, which has nothing cached, would differ from an unbroken one."""
         self._cache: OrderedDict[Hashable, tuple[Tensor, Tensor]] = OrderedDict()
-        self._rounded: list[Any] = []  # In a list, so that it is neither saved nor counted as a parameter.
+        self._rounded: Any = None
 
     @classmethod
     def from_config(cls, config: VisionConfig, *, weights: bool = True) -> Self:
@@ -94,13 +97,21 @@ class DinoTower(nn.Module):
     def start_training(self, cache_mb: int, bf16: bool) -> None:
         """With `bf16`, frames go through a rounded copy of the model, which takes a third of the time."""
         self.cache_mb, self.equal_batches = cache_mb, True
-        self._rounded = [copy.deepcopy(self.model).bfloat16()] if bf16 else []
-        for module in [module for model in self._rounded for module in model.modules()]:
-            pack_linears(module, rows=_CPU_BATCH * self.side**2)
+        rounded = None
+        if bf16:
+            rounded = self._encoder if self._encoder is not self.model else self._rounded_copy()
+        # Past `nn.Module`'s own way, so that it is neither saved nor counted as a parameter.
+        object.__setattr__(self, "_rounded", rounded)
+
+    def _rounded_copy(self) -> Any:
+        rounded = copy.deepcopy(self.model).bfloat16()
+        pack_all_linears(rounded, rows=_CPU_BATCH * self.side**2)
+        return rounded
 
     @property
     def _encoder(self) -> Any:
-        return next((own for own in self._rounded if own.device == self.model.device), self.model)
+        is_usable = self._rounded is not None and self._rounded.device == self.model.device
+        return self._rounded if is_usable else self.model
 
     def train(self, mode: bool = True) -> Self:
         # In training mode DINOv3 jitters its positions, and its features could not be cached.

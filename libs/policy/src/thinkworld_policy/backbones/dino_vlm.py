@@ -25,6 +25,8 @@ STATE_MARKS = "<state_start>", "<state_end>"
 CONTROL_TOKENS = ("<|assistant|>", "<|end|>", *_CAMERAS, *_HISTORY, *STATE_MARKS)
 _STATE_CHANNELS = 128
 """Channels beyond this many share their gates with earlier ones."""
+_WORDS_GAIN = 2.0
+"""At first, this makes the sum of a prompt's words as large as an image's features."""
 _TOWER = "tower.model."
 
 
@@ -134,7 +136,25 @@ class DinoVLM(LlamaStyleBackbone):
         channel = inside * (1 + (index - (index * opens).cummax(0).values - 1) % _STATE_CHANNELS)
         text = self.language.embed_tokens(ids)
         text = text.addcmul(text, self.state_gates(channel))
+        if self.tower.config.instructed:
+            text = self._instructed(text, ids, inside)
         return text.index_add(0, slots, features[0].to(text.dtype))[None]
+
+    def _instructed(self, embeddings: Tensor, ids: Tensor, is_state: Tensor) -> Tensor:
+        """Adds each prompt's words to its views and state. The history gets none, so that it can be prefilled."""
+        # The control tokens follow the words in the vocabulary, in the order of CONTROL_TOKENS.
+        control = ids - self.state_marks[0] + CONTROL_TOKENS.index(STATE_MARKS[0])
+        first_camera = CONTROL_TOKENS.index(_CAMERAS[0])
+        is_view = (control >= first_camera) & (control < first_camera + len(_CAMERAS))
+        is_end = control == CONTROL_TOKENS.index("<|assistant|>")
+        # Words lie between a prompt's views and its end. What follows the end is padding.
+        place = torch.arange(1, len(ids) + 1, device=ids.device)
+        is_word = (control < 0) & ((place * is_view).cummax(0).values > (place * is_end).cummax(0).values)
+        prompt = is_end.cumsum(0) - is_end.long()
+        counts = torch.zeros_like(ids).index_add_(0, prompt, is_word.long()).clamp(min=1)
+        sums = torch.zeros_like(embeddings).index_add_(0, prompt, embeddings * is_word[:, None])
+        gains = _WORDS_GAIN * (is_view | is_state) * counts[prompt].rsqrt()
+        return embeddings.addcmul(sums.index_select(0, prompt), gains[:, None].to(embeddings.dtype))
 
     def angles(self, positions: Tensor) -> Tensor:
         # As in Qwen3-VL, the frequencies take turns at time, row and column.

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import torch
 from torch import nn
 
-from action_expert.packing import pack_linears
+from action_expert.packing import pack_all_linears
 from thinkworld_episodes import InputError
 from thinkworld_policy.model.vla import ThinkWorld, has_bf16
 
@@ -49,8 +49,8 @@ def for_inference(
         parts = model.backbone.vision
     # With AVX2 alone, oneDNN's products of a whole prompt are up to a quarter slower than torch's default ones.
     if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() != "AVX2":
-        for module in [module for part in parts for module in part.modules()]:
-            pack_linears(module, rows=1024)
+        for part in parts:
+            pack_all_linears(part, rows=1024)
     return model
 
 

@@ -69,6 +69,9 @@ class AugmentationConfig(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     state_dropout: float = Field(0.1, ge=0, le=1)
+    state_noise: float = Field(0.0, ge=0, le=1)
+    """The standard deviation of noise on the prompt's state, as a share of each channel's range. Without it a small
+    model learns single bins by heart, and tells retargeted video from the robot's own data by them."""
     wrist_dropout: float = Field(0.2, ge=0, le=1)
     history_dropout: float = Field(0.0, ge=0, le=1)
     """The share of samples without their history. It trains the mode in which unmarked episodes are served."""

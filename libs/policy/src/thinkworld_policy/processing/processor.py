@@ -110,6 +110,10 @@ class Processor:
         if augmentation:
             rng = np.random.default_rng(seed)
             observation = _drop_inputs(sample, augmentation, rng)
+            if augmentation.state_noise and observation.state is not None:
+                scale = self.scale(embodiment, "state")
+                noise = rng.normal(0, augmentation.state_noise * np.subtract(scale.high, scale.low))
+                observation = replace(observation, state=observation.state + noise.astype(np.float32))
             distortion = augmentation.draw(rng, observation.images.get(embodiment.cameras[0]))
 
         current = future = actions = None
