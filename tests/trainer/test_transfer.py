@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from thinkworld_episodes import InputError, LeRobotWriter, open_sources
+from thinkworld_evaluation.reports.tables import print_results
 from thinkworld_policy import labelling
 from thinkworld_policy.checkpoint.storage import load_manifest
-from thinkworld_trainer import load_recipe
+from thinkworld_trainer import load_recipe, train
 from thinkworld_trainer.engine import Machine
 from thinkworld_trainer.plan import Plan
 
@@ -117,3 +118,26 @@ def test_no_robot_data_shows_the_tasks_that_are_scored(name, unseen):
             if unseen & set(recording.tasks):
                 assert recording.body == "hand" and recording.retarget
                 assert name != "other-body-rl" or recording.play or "wrists" in recording.withhold
+
+
+def test_a_task_that_only_the_hand_shows_is_scored_apart_and_filmed_beside_it(tmp_path, capsys):
+    hand = {"body": "hand", "hand_view": "robot", "retarget": True, "episodes": 2}
+    settings = {
+        "simulation.demonstrations": {"tasks": ["reach"], "episodes": 3},
+        "simulation.recordings.hand": hand | {"tasks": ["reach", "button-press"]},
+        "report.samples": 0,
+    } | {f"{stage}.steps": 0 for stage in ("vlm_sft", "action_sft", "rl")}
+    train(load_recipe("smoke", overrides=settings), tmp_path)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (list(results["per_task"]), results["episodes"]) == (["reach"], 1)
+    assert {task: own["episodes"] for task, own in results["from_video"].items()} == {"button-press": 1}
+    print_results(results)
+    assert "Learned from the hand alone" in capsys.readouterr().out
+    robots, hands = (tmp_path / "report.html").read_text().split("Learned from the hand alone")
+    assert (robots.count("<video"), hands.count("<video")) == (1, 2)
+
+
+def test_the_demos_robot_never_demonstrates_its_ninth_task():
+    simulation = load_recipe("demo").simulation
+    assert simulation.hand_tasks == {"button-press": "hand"}
+    assert len(simulation.scored_tasks) == 8 and "button-press" not in simulation.scored_tasks

@@ -1,6 +1,5 @@
 """The end of a run: its measurements, `results.json` and the report."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from statistics import fmean
@@ -10,12 +9,10 @@ import torch
 
 from future_imagination import CachedTarget
 from thinkworld_episodes import MixtureConfig, Source
-from thinkworld_episodes.atomic import write_atomically
 from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_evaluation.analyses.examine import NEVER_IMAGINED, examine
 from thinkworld_evaluation.analyses.path_error import measure_path_error
 from thinkworld_evaluation.analyses.subject import subject_of_run
-from thinkworld_evaluation.closed_loop import evaluate_closed_loop
 from thinkworld_evaluation.config import ReportConfig
 from thinkworld_evaluation.hardware import Hardware, choose_device
 from thinkworld_evaluation.intervals import Measure
@@ -24,8 +21,9 @@ from thinkworld_evaluation.metaworld import METAWORLD
 from thinkworld_evaluation.open_loop.checkpoints import score_robots
 from thinkworld_evaluation.reports.page import write_report
 from thinkworld_evaluation.runs import RunFolder
+from thinkworld_evaluation.simulating import simulate, successes
 from thinkworld_policy.checkpoint.storage import load_manifest
-from thinkworld_simulation import SimulationConfig, default_workers
+from thinkworld_simulation import SimulationConfig
 
 
 def conclude_run(
@@ -93,10 +91,9 @@ def conclude_run(
             # A simulated robot is judged by its successes.
             replayed = [source for source in sources if source.embodiment.name != METAWORLD]
             if simulation["episodes"]:
-                results |= _simulate(
-                    run, SimulationConfig.model_validate(simulation), recipe["seed"], hardware, backbone
-                )
-                measures |= _successes(run, by_task=not simulation["shifts"])
+                planned = SimulationConfig.model_validate(simulation)
+                results |= simulate(run, planned, recipe["seed"], hardware, backbone)
+                measures |= successes(run, by_task=not planned.shifts)
         if config.chunks != 0:
             replays = score_robots(
                 run.checkpoint,
@@ -137,60 +134,3 @@ def _path_error_fields(errors: Mapping[str, Measure]) -> dict[str, Any]:
         "path_error": {name: measure.mean for name, measure in errors.items()},
         "path_error_intervals": {name: measure.summary()["interval"] for name, measure in errors.items()},
     }
-
-
-def _simulate(
-    run: RunFolder, simulation: SimulationConfig, seed: int, hardware: Hardware, backbone: Any
-) -> dict[str, Any]:
-    """Evaluates the final policy as the recipe's `[simulation]` table asks, and gives the results' fields."""
-    tasks = simulation.tasks or simulation.demonstrations.tasks
-    shifts = {"none", *simulation.shifts}
-    planned = len(shifts) * len(tasks) * simulation.episodes
-    benchmark = evaluate_closed_loop(
-        run.checkpoint,
-        METAWORLD,
-        tasks=tasks,
-        shifts=list(shifts),
-        episodes=simulation.episodes,
-        seed=seed,
-        workers=min(torch.get_num_threads(), default_workers(planned)),
-        videos=simulation.videos,
-        out=run.evaluation,
-        device=hardware.device,
-        backbone=backbone,
-    )
-    for video in (run.evaluation / "videos" / "none").glob("*.mp4"):
-        write_atomically(run.videos / video.name, video.read_bytes())
-    unshifted = benchmark.shifts["none"].model_dump(mode="json", exclude={"suites"})
-    fields = unshifted | {
-        "tasks": list(tasks),
-        "per_task": unshifted["tasks"],
-        "seed": seed,
-        "max_steps": simulation.world.max_steps,
-        "mujoco_version": benchmark.mujoco_version,
-    }
-    shifted = {
-        name: score.model_dump(include={"success", "interval", "episodes"})
-        for name, score in benchmark.shifts.items()
-        if name != "none"
-    }
-    if shifted:
-        fields["shifts"] = shifted
-    return fields
-
-
-def _successes(run: RunFolder, by_task: bool) -> dict[str, Measure]:
-    """Gives each episode's success. A scene's episodes under the several shifts are one group."""
-    measures: dict[str, Measure] = {}
-    for line in map(json.loads, (run.evaluation / "episodes.jsonl").read_bytes().splitlines()):
-        if line["shift"] != "none":
-            figures = [f"shifted.{line['shift']}", "shifted"]
-        elif by_task:
-            figures = ["success", f"success.{line['task']}"]
-        else:
-            figures = ["success"]
-        for figure in figures:
-            values, groups = measures.setdefault(figure, Measure([], []))
-            values.append(float(line["success"]))
-            groups.append(f"{line['task']}/{line['episode']}")
-    return measures

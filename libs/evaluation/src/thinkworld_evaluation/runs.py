@@ -84,6 +84,10 @@ class RunFolder:
     def videos(self) -> Path:
         return self.path / "videos"
 
+    def hand_video(self, task: str) -> Path:
+        """The simulated hand at a task that the robot never demonstrated."""
+        return self.videos / "hand" / f"{task}.mp4"
+
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"

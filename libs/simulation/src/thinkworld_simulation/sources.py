@@ -4,16 +4,18 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from zlib import crc32
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
 
 from thinkworld_episodes import InputError, SourceConfig
 from thinkworld_episodes.config import Retarget
-from thinkworld_simulation.metaworld.demonstrations import RecordConfig
+from thinkworld_simulation.metaworld.demonstrations import Demonstrator, RecordConfig
 from thinkworld_simulation.metaworld.recording import new_dataset, record_demonstrations
 from thinkworld_simulation.metaworld.world import MetaWorldConfig
 from thinkworld_simulation.shifts import Shift
@@ -62,6 +64,18 @@ class SimulationConfig(BaseModel):
         if self.tasks is not None:
             self.world.check_tasks(self.tasks)
         return self
+
+    @property
+    def scored_tasks(self) -> tuple[str, ...]:
+        return self.tasks or self.demonstrations.tasks
+
+    @property
+    def hand_tasks(self) -> dict[str, str]:
+        """The tasks that the hand performs and the robot never does, each with the name of its recording."""
+        shown = {name: own for name, own in self.recordings.items() if own and not own.play}
+        robots = [self.demonstrations, *(own for own in shown.values() if own.body == "robot")]
+        demonstrated = {task for own in robots for task in own.tasks}
+        return {task: name for name, own in shown.items() for task in own.tasks if task not in demonstrated}
 
     def planned(self, folder: Folder) -> dict[Path, Recording]:
         """Each recording by its dataset's path under `folder`, the demonstrations first."""
@@ -117,7 +131,7 @@ def record_sources(
                 path,
                 config.world,
                 recording,
-                seed=seed if path.name == _DEMONSTRATIONS else seed + (crc32(path.name.encode()) << 32),
+                seed=_own_seed(path.name, seed),
                 # These workers import no torch, so they pay for their start in half the episodes.
                 workers=default_workers(2 * total) if workers is None else workers,
                 on_episode=lambda _: advance(""),
@@ -144,6 +158,20 @@ def recorded_sources(config: SimulationConfig, folder: Folder) -> tuple[SourceCo
         )
         for path, recording in config.planned(folder).items()
     )
+
+
+def hand_video(config: SimulationConfig, task: str, seed: int) -> NDArray[np.uint8]:
+    """Films the first recorded episode of one of `config.hand_tasks` again, at the size of rollout videos."""
+    name = config.hand_tasks[task]
+    recording = config.recordings[name]
+    assert recording is not None
+    world = config.world.model_copy(update={"image_size": config.world.video_size})
+    with closing(Demonstrator(world, recording, _own_seed(name, seed))) as demonstrator:
+        return demonstrator.run(task, 0).images["main"]
+
+
+def _own_seed(name: str, seed: int) -> int:
+    return seed if name == _DEMONSTRATIONS else seed + (crc32(name.encode()) << 32)
 
 
 def _stated_transform(recording: Recording, world: MetaWorldConfig) -> list[list[float]] | None:

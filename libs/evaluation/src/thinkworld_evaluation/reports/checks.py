@@ -52,6 +52,7 @@ class _Results(BaseModel):
     problems: dict[str, list[str]] = {}
     notes: list[str] = []
     shifts: dict[str, _Score] = {}
+    from_video: dict[str, _Score] = {}
     comparison: _Comparison | None = None
 
 

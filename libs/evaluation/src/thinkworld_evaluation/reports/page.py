@@ -41,10 +41,15 @@ class Training(NamedTuple):
         videos = []
         for path in sorted(run.videos.glob("*.*.*.mp4")):
             task, _, outcome = path.stem.rsplit(".", 2)
-            videos.append(
-                {"task": task, "outcome": outcome, "base64": base64.b64encode(path.read_bytes()).decode()}
-            )
+            video = {"task": task, "outcome": outcome, "base64": _base64(path)}
+            if (hand := run.hand_video(task)).exists():
+                video["hand"] = _base64(hand)
+            videos.append(video)
         return cls(results, recipe, charts.curves(run.read_metrics()), videos)
+
+
+def _base64(path: Path) -> str:
+    return base64.b64encode(path.read_bytes()).decode()
 
 
 def write_report(run: RunFolder) -> Path:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import rich.table
@@ -43,6 +43,11 @@ def print_results(results: Mapping[str, Any]) -> None:
     tables = list(experiment_tables(results))
     if "success" in results:
         tables.insert(0, success_table(results, results["per_task"]))
+    if "from_video" in results:
+        rows = _success_rows(results["from_video"].items())
+        tables.insert(
+            1, Table("Learned from the hand alone", "The robot has no demonstration of this.", rows)
+        )
     for table in tables:
         table.print()
         print()
@@ -99,11 +104,15 @@ def channel_table(result: OpenLoop) -> Table:
 
 
 def success_table(overall: Mapping[str, Any], tasks: Mapping[str, Mapping[str, Any]]) -> Table:
+    return Table("", "", _success_rows([*tasks.items(), ("all", overall)]))
+
+
+def _success_rows(scores: Iterable[tuple[str, Mapping[str, Any]]]) -> list[list[str]]:
     rows = [["task", "success", "95% interval", "episodes"]]
-    for name, score in [*tasks.items(), ("all", overall)]:
+    for name, score in scores:
         low, high = score["interval"]
         rows.append([name, f"{score['success']:.0%}", f"{low:.0%} to {high:>4.0%}", str(score["episodes"])])
-    return Table("", "", rows)
+    return rows
 
 
 def experiment_tables(results: Mapping[str, Any]) -> Iterator[Table]:
