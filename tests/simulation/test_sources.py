@@ -5,10 +5,11 @@ import shutil
 from contextlib import contextmanager
 from zlib import crc32
 
+import numpy as np
 import pytest
 from filelock import FileLock
 
-from thinkworld_episodes import InputError
+from thinkworld_episodes import InputError, MixtureConfig, open_source
 from thinkworld_simulation import SimulationConfig, default_workers, record_sources, sources
 
 REACH = {"tasks": ["reach"], "episodes": 1}
@@ -92,3 +93,29 @@ def test_the_dump_has_a_frame_only_if_one_was_chosen():
 def test_default_workers():
     assert [default_workers(episodes, 16) for episodes in (0, 79, 80, 10**6)] == [1, 1, 2, 8]
     assert default_workers(10**6, 2) == 2
+
+
+def test_a_recording_may_have_cameras_of_its_own(tmp_path):
+    settings = config(body="robot", cameras=["wrist"])
+    both, wrist = map(open_source, record_sources(settings, tmp_path, 7))
+    assert (both.embodiment.cameras, wrist.embodiment.cameras) == (("wrist", "main"), ("wrist",))
+    assert len(list((tmp_path / "recordings/hand/videos").iterdir())) == 1
+    assert "cameras" not in config().demonstrations.model_dump()
+    with pytest.raises(ValueError, match="with hand_view"):
+        config(cameras=["wrist"])
+
+
+def test_the_hands_video_for_the_report_is_its_first_recorded_episode(tmp_path):
+    settings = SimulationConfig(
+        world={"image_size": 32, "video_size": 32, "antialias": False},
+        demonstrations=REACH,
+        recordings={"hand": {"body": "hand", "tasks": ["button-press"], "episodes": 1}},
+    )
+    source = open_source(record_sources(settings, tmp_path, 7)[1])
+    recorded = source.sample(0, 0, MixtureConfig()).observation.images[source.embodiment.cameras[0]]
+    same, other = (sources.hand_video(settings, "button-press", seed) for seed in (7, 8))
+    assert len(same) == source.index.starts[1]
+    assert (
+        np.square(same[0] - recorded.astype(float)).mean()
+        < np.square(other[0] - recorded.astype(float)).mean()
+    )

@@ -145,8 +145,6 @@ def recorded_sources(config: SimulationConfig, folder: Folder) -> tuple[SourceCo
     Returns:
         The demonstrations, then each of `config.recordings` in order.
     """
-    # The preset would put `main` first, and the model would then imagine that camera's future.
-    order = None if config.world.cameras[0] == "main" else config.world.cameras
     return tuple(
         SourceConfig(
             path=str(path),
@@ -154,7 +152,7 @@ def recorded_sources(config: SimulationConfig, folder: Folder) -> tuple[SourceCo
             weight=recording.weight,
             retarget=recording.retarget,
             to_robot_frame=_stated_transform(recording, config.world),
-            cameras=order if recording.body == "robot" else None,
+            cameras=_stated_order(recording.recorded_cameras(config.world)),
         )
         for path, recording in config.planned(folder).items()
     )
@@ -172,6 +170,11 @@ def hand_video(config: SimulationConfig, task: str, seed: int) -> NDArray[np.uin
 
 def _own_seed(name: str, seed: int) -> int:
     return seed if name == _DEMONSTRATIONS else seed + (crc32(name.encode()) << 32)
+
+
+def _stated_order(cameras: tuple[str, ...]) -> tuple[str, ...] | None:
+    """The preset would put `main` first, and the model would then imagine that camera's future."""
+    return None if cameras[0] == "main" else cameras
 
 
 def _stated_transform(recording: Recording, world: MetaWorldConfig) -> list[list[float]] | None:

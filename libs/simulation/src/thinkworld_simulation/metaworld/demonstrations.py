@@ -18,7 +18,7 @@ from pydantic import (
 
 from thinkworld_episodes import InputError
 from thinkworld_simulation.environment import Stream, generator
-from thinkworld_simulation.metaworld.config import STEP_LIMIT, View
+from thinkworld_simulation.metaworld.config import STEP_LIMIT, Cameras, View
 from thinkworld_simulation.metaworld.shifts import why_not
 from thinkworld_simulation.metaworld.tasks import DEMO_TASKS
 from thinkworld_simulation.metaworld.world import MetaWorldConfig
@@ -56,6 +56,8 @@ class RecordConfig(BaseModel):
     """Actions after which an attempt that has not succeeded is discarded."""
     play: bool = False
     """Records random motion in each task's scene, in place of the task."""
+    cameras: Cameras | None = None
+    """The robot's cameras in this recording, in place of the world's."""
     body: Literal["robot", "hand"] = "robot"
     """`hand` draws a simulated hand that makes the same motion, filmed by one camera."""
     hand_view: View | Literal["own", "robot"] = _OWN_VIEW
@@ -76,15 +78,22 @@ class RecordConfig(BaseModel):
             raise InputError(
                 'hand_view and hand_frame apply to the hand; add body = "hand", or leave them out'
             )
+        if self.body == "hand" and self.cameras:
+            raise InputError("cameras are the robot's; choose the hand's one camera with hand_view")
         for task in self.tasks:
             if all(why_not(task, shift) for shift in self.shifts):
                 raise InputError(f"none of the shifts applies to {task}; add the shift 'none'")
         return self
 
     @model_serializer(mode="wrap")
-    def _omit_default_frame(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Keeps the dump equal to that in runs which were stored before `hand_frame` existed."""
-        return {name: value for name, value in dump(self).items() if (name, value) != ("hand_frame", "robot")}
+    def _omit_later_defaults(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Keeps the dump equal to that in runs which were stored before these settings existed."""
+        defaults = ("hand_frame", "robot"), ("cameras", None)
+        return {name: value for name, value in dump(self).items() if (name, value) not in defaults}
+
+    def recorded_cameras(self, world: MetaWorldConfig) -> tuple[str, ...]:
+        """Returns the names of the dataset's cameras, the main view first."""
+        return ("main",) if self.body == "hand" else self.cameras or world.cameras
 
     def hand_camera(self, world: MetaWorldConfig) -> View:
         """Returns the camera that films the hand in `world`."""
@@ -130,7 +139,8 @@ class Demonstrator:
     """Records episodes, each of which depends on its task and number alone."""
 
     def __init__(self, world: MetaWorldConfig, config: RecordConfig, seed: int) -> None:
-        self._world, self._config, self._seed = world, config, seed
+        self._world = world.model_copy(update={"cameras": config.cameras or world.cameras})
+        self._config, self._seed = config, seed
         self._environments = CurrentEnvironment(self._make)
 
     def _make(self, task: str, shift: Shift) -> "MetaWorldEnvironment":

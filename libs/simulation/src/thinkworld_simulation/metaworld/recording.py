@@ -46,7 +46,7 @@ def record_demonstrations(
             partial,
             fps=world.fps,
             robot_type=world.robot_type if config.body == "robot" else "simhand",
-            cameras=world.cameras if config.body == "robot" else ["main"],
+            cameras=config.recorded_cameras(world),
             state_names=world.state_names,
             action_names=world.action_names,
             pose_names=("x", "y", "z", "qx", "qy", "qz", "qw"),
