@@ -105,7 +105,7 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
                 off[f"{name}.{switch}", "not set"] = (f"{name}.{detail}",)
     if not recipe.augmentation.images:
         names = AugmentationConfig.model_fields
-        for_images = [name for name in names if not name.endswith(("_dropout", "state_noise"))]
+        for_images = [name for name in names if not name.endswith(("_dropout", "_noise"))]
         off["augmentation.images", "false"] = tuple(f"augmentation.{name}" for name in for_images)
     for (switch, value), tables in off.items():
         # Whoever turns something off means its earlier settings to lapse. A later one is a mistake.

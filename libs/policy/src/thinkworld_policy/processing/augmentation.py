@@ -72,6 +72,9 @@ class AugmentationConfig(BaseModel):
     state_noise: float = Field(0.0, ge=0, le=1)
     """The standard deviation of noise on the prompt's state, as a share of each channel's range. Without it a small
     model learns single bins by heart, and tells retargeted video from the robot's own data by them."""
+    anchor_noise: float = Field(0.0, ge=0, le=1)
+    """The same for only those channels from which relative actions are measured. The true state still anchors the
+    commands, so this costs them no precision."""
     wrist_dropout: float = Field(0.2, ge=0, le=1)
     history_dropout: float = Field(0.0, ge=0, le=1)
     """The share of samples without their history. It trains the mode in which unmarked episodes are served."""

@@ -110,10 +110,9 @@ class Processor:
         if augmentation:
             rng = np.random.default_rng(seed)
             observation = _drop_inputs(sample, augmentation, rng)
-            if augmentation.state_noise and observation.state is not None:
-                scale = self.scale(embodiment, "state")
-                noise = rng.normal(0, augmentation.state_noise * np.subtract(scale.high, scale.low))
-                observation = replace(observation, state=observation.state + noise.astype(np.float32))
+            if observation.state is not None and (augmentation.state_noise or augmentation.anchor_noise):
+                noise = self._state_noise(embodiment, augmentation, rng)
+                observation = replace(observation, state=observation.state + noise)
             distortion = augmentation.draw(rng, observation.images.get(embodiment.cameras[0]))
 
         current = future = actions = None
@@ -171,6 +170,18 @@ class Processor:
             `[steps, action channels]`: absolute, in native units.
         """
         return self.action_space(embodiment).decode(normal, state)
+
+    def _state_noise(
+        self, embodiment: Embodiment, config: AugmentationConfig, rng: np.random.Generator
+    ) -> NDArray[np.float32]:
+        scale = self.scale(embodiment, "state")
+        shares = np.full(len(scale.low), config.state_noise)
+        for channel in self.statistics[embodiment.name].channels if self.relative_actions else ():
+            if channel.relative:
+                shares[channel.state] = max(config.state_noise, config.anchor_noise)
+        if not shares.any():
+            return np.zeros(len(shares), np.float32)
+        return rng.normal(0, shares * np.subtract(scale.high, scale.low)).astype(np.float32)
 
     def _state_tokens(self, state: NDArray[np.floating] | None, embodiment: Embodiment) -> list[int]:
         if state is None:
