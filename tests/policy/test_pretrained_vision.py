@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModel
 
 from thinkworld_episodes import InputError
+from thinkworld_episodes.sampling.scale import ActionChannel
 from thinkworld_policy import (
     AugmentationConfig,
     Policy,
@@ -223,6 +224,26 @@ def test_state_noise_blurs_the_prompts_bins_and_leaves_the_actions(seeing, make_
     assert moved[:, is_state].std() == pytest.approx(0.02 * 255, rel=0.15)
     assert not moved[:, ~is_state].any()
     assert all(np.array_equal(example.actions, clean.actions) for example in noisy)
+
+
+@pytest.mark.parametrize("relative_actions", [True, False])
+def test_anchor_noise_blurs_only_what_relative_actions_are_measured_from(
+    seeing, make_sample, relative_actions
+):
+    sample = make_sample()
+    name, manifest = sample.embodiment.name, seeing.manifest
+    own = manifest.statistics[name]
+    channels = [ActionChannel(kind="position", state=1, relative=True)]
+    channels += [ActionChannel(kind="other")] * (len(own.actions.low) - 1)
+    statistics = {name: own.model_copy(update={"channels": tuple(channels)})}
+    processor = replace(seeing.processor, statistics=statistics, relative_actions=relative_actions)
+    middle = own.state.denormalize(np.zeros(len(own.state.low)))
+    sample = replace(sample, observation=replace(sample.observation, state=middle))
+    config = AugmentationConfig(images=False, state_dropout=0, wrist_dropout=0, anchor_noise=0.02)
+    prompts = np.array([processor.example(sample, seed, set(), config).prompt.ids for seed in range(100)])
+    spread = prompts[:, np.isin(prompts[0], processor.vocabulary.states)].std(axis=0)
+    assert spread[1] == pytest.approx(0.02 * 255 if relative_actions else 0, rel=0.2)
+    assert not np.delete(spread, 1).any()
 
 
 @pytest.mark.parametrize(
