@@ -15,6 +15,7 @@ from thinkworld_episodes import open_sources
 from thinkworld_evaluation import RunFolder, conclude_run, console, held_out_action_error, progress_bar
 from thinkworld_evaluation.keeping import Validation, keep_if_best
 from thinkworld_policy import save_model
+from thinkworld_policy.bodies import erase_bodies
 from thinkworld_policy.command import tune_for_training
 from thinkworld_policy.model.vla import has_bf16
 from thinkworld_simulation import record_sources
@@ -115,6 +116,7 @@ class Run:
                         self.plan, self.checkpoints, self.folder.labels, self.target, machine
                     )
                 stage.begin(model, self.target)
+                erase_bodies(model, self.plan.data)
                 engine.fit(
                     stage, stage.config, recipe.optimizer, machine, snapshots, logger, stop, stage.first_step
                 )

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any, Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -45,6 +45,8 @@ class VisionConfig(BaseModel):
     instructed: bool = False
     """Adds the sum of the prompt's words to each token of its current views and its state. A shallow model
     otherwise tells the task from the looks of the scene, and of the body in it."""
+    body_directions: NonNegativeInt = 0
+    """How many directions of the features are erased, those in which retargeted video and the robot differ most."""
 
 
 class DinoTower(nn.Module):
@@ -66,6 +68,8 @@ class DinoTower(nn.Module):
                 f"An image has {self.side} x {self.side} patches: vision.merge must divide {self.side}, and"
                 " vision.history_grid must not exceed it."
             )
+        if config.body_directions >= self.width:
+            raise InputError(f"vision.body_directions would erase all {self.width} features: give fewer.")
         self.cache_mb = _DEPLOYED_CACHE_MB
         self.equal_batches = False
         """Pads the tower's batches to one size. Kernels round by that size, so it must not depend on what is

@@ -105,6 +105,14 @@ class DinoVLM(LlamaStyleBackbone):
         self.state_gates = nn.Embedding(1 + _STATE_CHANNELS, width, padding_idx=0)
         """A state token's embedding is multiplied by 1 plus its channel's row. All channels share the bins'
         tokens, and a decoder this shallow could otherwise tell them apart only by counting positions."""
+        self.body_directions = nn.Buffer(
+            torch.zeros(config.body_directions, tower.width), persistent=config.body_directions > 0
+        )
+        """Orthonormal rows that are erased from each patch's features. They are zero until `erase_bodies`."""
+
+    @property
+    def awaits_body_directions(self) -> bool:
+        return len(self.body_directions) > 0 and not self.body_directions.any()
 
     @property
     def frozen(self) -> Sequence[nn.Module]:
@@ -120,11 +128,18 @@ class DinoVLM(LlamaStyleBackbone):
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         if pixels.shape[1] == 1:
-            tokens = self.views(self.tower(pixels[:, 0], pooled=False))
+            tokens = self.views(self._features(pixels[:, 0], pooled=False))
         else:
-            pairs = self.tower(pixels.flatten(0, 1), pooled=True).unflatten(0, (-1, 2))
+            pairs = self._features(pixels.flatten(0, 1), pooled=True).unflatten(0, (-1, 2))
             tokens = self.history(pairs.transpose(1, 2).flatten(2))
         return tokens.flatten(0, 1)[None]
+
+    def _features(self, frames: Tensor, *, pooled: bool) -> Tensor:
+        features, erased = self.tower(frames, pooled=pooled), self.body_directions
+        if not len(erased):
+            return features
+        patches = features.reshape(-1, self.tower.width).to(erased.dtype)
+        return (patches - patches @ erased.T @ erased).view(features.shape)
 
     def embed(self, ids: Tensor, features: Tensor, slots: Tensor) -> Tensor:
         """Adds the features to their placeholders' embeddings, which name the camera, and gates the state."""
