@@ -97,6 +97,20 @@ def test_a_hand_gets_the_commands_and_state_with_which_the_robot_moves_alike(arm
     )
 
 
+def test_only_commands_that_fit_badly_are_a_problem(arm, tmp_path, make):
+    hand = filmed(tmp_path, make, straight)
+    robot, fitting = retargeted(arm, hand)
+    assert fitting.problems == []
+    rows = robot.index.rows(0, 180)
+    actions = rows["actions"].copy()
+    actions[:, 1] += np.random.default_rng(1).normal(0, 1, 180)
+    columns = {"observation.state": rows["state"].copy(), "action": actions}
+    make.lerobot(tmp_path / "erratic", lengths=(60, 60, 60), columns=columns)
+    erratic = SourceConfig(path=tmp_path / "erratic", embodiment=arm.embodiment)
+    (problem,) = retargeted(erratic, hand)[1].problems
+    assert problem.endswith("less than half of the variance of these commands: dy")
+
+
 def test_contact_in_the_demonstrations_does_not_bend_the_commands():
     rng = np.random.default_rng(0)
     steps = rng.normal(0, 0.01, (500, 2))

@@ -1,6 +1,6 @@
 """From wrist motion to one robot's states and commands, by its embodiment file and its own demonstrations."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -81,19 +81,15 @@ class Retargeter:
                 " to it: give its embodiment [[arms]] and a `urdf`, or check its poses."
             )
 
-    def describe(self) -> str:
-        """Says how well the robot's own wrists explain its commands."""
+    def problems(self) -> Iterator[str]:
+        """Names the commands that the robot's own wrists explain badly, or not at all."""
         fits = dict(zip(self.embodiment.action_names, self._commands, strict=True))
-        text = f"in {self.embodiment.name}'s own demonstrations, the wrists explain"
-        explained = {name: fit.explained for name, fit in fits.items() if fit.explained > 0}
-        if explained:
-            worst = min(explained, key=explained.__getitem__)
-            text += f" a median {np.median([*explained.values()]):.0%} of each command's variance"
-            text += f" ({explained[worst]:.0%} for {worst})"
+        start = f"in {self.embodiment.name}'s own demonstrations, the wrists explain"
+        if poor := [name for name, fit in fits.items() if fit.explained and fit.explained < 0.5]:
+            yield f"{start} less than half of the variance of these commands: {', '.join(poor)}"
         unstated = [pair for channel, pair in enumerate(fits.items()) if channel not in self._stated]
         if idle := [name for name, fit in unstated if not fit.explained and not fit.moves_wrist]:
-            text += f", and nothing of these channels, which are held: {', '.join(idle)}"
-        return text
+            yield f"{start} nothing of these channels, which are held: {', '.join(idle)}"
 
     def retarget(self, track: Track, arms: Sequence[int], shares_position: bool, reach: float) -> Retargeted:
         """Gives the states and commands with which the robot's wrists follow a track.

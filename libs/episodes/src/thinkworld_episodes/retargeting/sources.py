@@ -259,7 +259,7 @@ class _Follower:
 
     def notes(self) -> Iterator[str]:
         if self._tracked:
-            yield self._retargeter.describe()
+            yield from self._retargeter.problems()
             if not self._has_opening:
                 yield "it has no pinch or opening, so the gripper gets its usual command"
             if lost := self._tracked - self._followed:
