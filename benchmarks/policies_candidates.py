@@ -29,7 +29,9 @@ class Settings:
     augment: bool = False
     """Random shifts and colour gains, which need a ResNet with nothing frozen."""
     recolor: bool = False
-    """Gives each frame one change of colour, as `tiny` does."""
+    """Gives each frame one change of colour."""
+    color_noise: float = 0.0
+    """Adds to the frozen features what recolouring did to another frame's, as `tiny` does."""
     patch_dropout: float = 0.0
     relative: bool = True
     """Predicts position targets less the current state, for the channels for which ours does."""
@@ -72,6 +74,8 @@ def _variants(whole: Settings) -> dict[str, Settings]:
         "frozen-muon": replace(frozen, muon=True, rate=2e-3),
         "frozen-recolored": recolored,
         "frozen-fast": replace(recolored, rate=6e-3, weight_decay=0.1),
+        "frozen-noised": replace(recolored, recolor=False, color_noise=1.2),
+        "half-frozen-noised": replace(muon, frozen=2, color_noise=1.2, rate=6e-3, weight_decay=0.1),
         "frozen-wide": replace(recolored, width=2 * whole.width),
         "half-frozen-fast": replace(muon, frozen=2, recolor=True, rate=6e-3, weight_decay=0.1),
         "frozen-small": replace(frozen, muon=True, rate=2e-3, side=64),

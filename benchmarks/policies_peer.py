@@ -9,6 +9,7 @@ import runpy
 import sys
 import time
 from importlib.metadata import version
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
@@ -37,6 +38,7 @@ RESNET = "timm/resnet18.a1_in1k"
 STEM = 4
 """The ResNet's modules before its first stage."""
 RECOLOR = v2.Compose([v2.ColorJitter(0.2, 0.2, 0.2, 0.05), v2.RandomGrayscale(0.3)])
+COLOR_CHANGES = 256
 WARMUP = 0.03
 
 
@@ -203,7 +205,20 @@ class Frames:
             self._prepare(new)
         if not settings.frozen:
             return self._model.encode(self._images[rows].flatten(0, 1))
-        return torch.cat([self._features[row] for row in rows.tolist()])
+        features = torch.cat([self._features[row] for row in rows.tolist()])
+        if not settings.color_noise:
+            return features
+        changes = self._color_changes[torch.randint(len(self._color_changes), (len(features),))]
+        gains = features.new_empty(len(features), 1, 1, 1).uniform_(-1, 1)
+        return features.addcmul(changes, gains, value=settings.color_noise)
+
+    @cached_property
+    def _color_changes(self) -> Tensor:
+        views = self._images.flatten(0, 1)
+        views = views[torch.randperm(len(views))[:COLOR_CHANGES]]
+        turn = v2.ColorJitter(saturation=(0.3, 2), hue=0.5)
+        turned = torch.stack([turn(view.movedim(-1, 0)).movedim(0, -1) for view in views])
+        return self._model.encode(turned) - self._model.encode(views)
 
     def _prepare(self, new: list[int]) -> None:
         self._seen.update(new)

@@ -86,6 +86,26 @@ def test_only_windows_with_a_needed_target_are_drawn_once_a_pass(roots):
         Mixture([source], WHOLE, seed=1, needs={"action"})
 
 
+@quick
+@given(st.integers(1, 400), st.sampled_from([1, 4]))
+def test_thinning_keeps_evenly_spread_windows_at_most_three_frames_apart_at_20_hz(roots, wanted, neighbours):
+    sources, config = [open_source(roots["simulated"])], WHOLE.model_copy(update={"neighbours": neighbours})
+    whole = Mixture(sources, config, seed=0, needs={"actions"})
+    thinned = Mixture(sources, config, seed=0, needs={"actions"}, thin_to=wanted)
+    everything, count = sorted(places(whole, whole.windows)), thinned.drawn_windows
+    assert count == min(whole.windows, max(wanted, -(-whole.windows // 3)))
+    gaps = np.diff(sorted(map(everything.index, places(thinned, count))))
+    assert gaps.min() >= max(1, gaps.max() - 1) and gaps.max() <= 3
+    assert set(places(thinned, 3 * count)) == set(places(thinned, count))
+
+
+def test_a_slow_source_is_never_thinned(make, tmp_path):
+    mixture = Mixture(
+        [open_source(make.lerobot(tmp_path / "slow", fps=5))], WHOLE, seed=0, needs=ALL, thin_to=1
+    )
+    assert mixture.drawn_windows == mixture.windows > 1
+
+
 def test_a_sample_depends_only_on_the_seed_and_its_position(make, roots):
     sources = open_sources(roots.values())
     mixture = Mixture(sources, WHOLE, seed=3, needs=ALL)

@@ -192,6 +192,7 @@ def test_images_see_the_instruction_only_if_bidirectional(make, make_sample, bid
 @torch.no_grad()
 def test_an_instructed_model_adds_each_prompts_own_words_to_its_views_and_state(make, make_sample):
     model, sample = make(instructed=True), make_sample(history=2)
+    model.backbone.unused_words = None  # As in a checkpoint of 0.3.2, where every token counts.
     other = replace(sample, observation=replace(sample.observation, instruction="close it now"))
     examples = [model.processor.example(own, 0, ()) for own in (sample, other)]
     found = inputs_of(model, *examples)
@@ -209,6 +210,20 @@ def test_an_instructed_model_adds_each_prompts_own_words_to_its_views_and_state(
         plain[views + state] += 2 * words.sum(0) / len(words) ** 0.5
         expected.append(plain)
     torch.testing.assert_close(found, torch.cat(expected))
+
+
+@torch.no_grad()
+def test_words_that_training_never_had_leave_an_instructed_models_views_alone(make, make_sample, tmp_path):
+    save_model(make(instructed=True), tmp_path / "checkpoint")
+    model, sample = load_model(tmp_path / "checkpoint"), make_sample()
+
+    def views(instruction):
+        own = replace(sample, observation=replace(sample.observation, instruction=instruction))
+        example = model.processor.example(own, 0, ())
+        return inputs_of(model, example)[example.prompt.spans[-1]]
+
+    torch.testing.assert_close(views("quickly open the big drawer"), views("open the drawer"))
+    assert not torch.allclose(views("open the"), views("open the drawer"), atol=1e-3)
 
 
 def test_state_noise_blurs_the_prompts_bins_and_leaves_the_actions(seeing, make_sample):

@@ -122,11 +122,16 @@ def test_a_mistake_in_a_file_gets_one_line(written, text, said):
         ),
         ("smoke", ["model.target.model=x"], "model.target.model has no effect"),
         ("smoke", ["augmentation.degrees=3"], "because augmentation.images is false"),
+        ("smoke", ["augmentation.color_noise=1"], "because model.backbone.vision is not set"),
         ("smoke", ["machine.zero_stage=2"], "Muon runs without ZeRO"),
     ],
 )
 def test_a_setting_that_is_wrong_or_would_be_ignored_gets_one_line(name, settings, said):
     assert said in refusal(name, overrides=settings)
+
+
+def test_a_setting_is_not_mistaken_for_another_whose_name_it_begins_with():
+    assert load_recipe("tiny", overrides=["augmentation.color_noise=0.5"]).augmentation.color_noise == 0.5
 
 
 def test_init_overrules_a_shipped_model_but_not_the_users(written):

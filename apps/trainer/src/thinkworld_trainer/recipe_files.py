@@ -79,8 +79,8 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
     """Yields the user's settings that another one overrules, with the reason. A shipped recipe's are only defaults."""
 
     def given(tables: tuple[str, ...], switch: str, since: int = 0) -> list[str]:
-        keys = _users_keys(layers[since:])
-        return [key for key in keys if key.startswith(tables) and not key.startswith(switch)]
+        keys, whole = _users_keys(layers[since:]), tuple(f"{table.rstrip('.')}." for table in tables)
+        return [key for key in keys if f"{key}.".startswith(whole) and not key.startswith(switch)]
 
     if recipe.data.sources:
         tables: tuple[str, ...] = "simulation.demonstrations.", "simulation.recordings."
@@ -107,6 +107,10 @@ def _ignored(recipe: Recipe, layers: list[_Layer]) -> Iterator[tuple[str, str]]:
         names = AugmentationConfig.model_fields
         for_images = [name for name in names if not name.endswith(("_dropout", "_noise"))]
         off["augmentation.images", "false"] = tuple(f"augmentation.{name}" for name in for_images)
+    if recipe.augmentation.color_noise and not (
+        recipe.init or getattr(recipe.model.backbone, "vision", None)
+    ):
+        off["model.backbone.vision", "not set"] = ("augmentation.color_noise",)
     for (switch, value), tables in off.items():
         # Whoever turns something off means its earlier settings to lapse. A later one is a mistake.
         last = max((i for i, layer in enumerate(layers) if switch in dict(flatten(layer.fields))), default=-1)

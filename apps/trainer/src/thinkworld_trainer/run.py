@@ -16,6 +16,7 @@ from thinkworld_evaluation import RunFolder, conclude_run, console, held_out_act
 from thinkworld_evaluation.keeping import Validation, keep_if_best
 from thinkworld_policy import save_model
 from thinkworld_policy.bodies import erase_bodies
+from thinkworld_policy.colors import measure_color_changes
 from thinkworld_policy.command import tune_for_training
 from thinkworld_policy.model.vla import has_bf16
 from thinkworld_simulation import record_sources
@@ -117,6 +118,9 @@ class Run:
                     )
                 stage.begin(model, self.target)
                 erase_bodies(model, self.plan.data)
+                stream = stage.streams("train")[0]
+                if stream.augmentation and stream.augmentation.color_noise:
+                    measure_color_changes(model, stream.mixture)
                 engine.fit(
                     stage, stage.config, recipe.optimizer, machine, snapshots, logger, stop, stage.first_step
                 )

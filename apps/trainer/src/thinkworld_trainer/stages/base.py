@@ -113,8 +113,9 @@ class Stage(ABC, Generic[Config]):
         length = f"{self.config.steps:,} steps of {self.config.batch} samples"
         if not self.data.sources:
             return f"up to {length}" if self.config.epochs else length
-        epochs = self.config.steps * self.config.batch / self._windows
-        return f"{length}, {epochs:,.2f} epochs of {self._windows:,} windows"
+        drawn = self.streams("train")[0].mixture.drawn_windows
+        thinned = f", thinned from {self._windows:,}" if drawn < self._windows else ""
+        return f"{length}, {self.config.steps * self.config.batch / drawn:,.2f} epochs of {drawn:,} windows{thinned}"
 
     def check(self, model: ThinkWorld) -> list[str]:
         """Refuses, before any stage has run, what this one cannot train. Returns what it will have to leave out."""

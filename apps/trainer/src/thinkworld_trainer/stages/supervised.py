@@ -1,5 +1,6 @@
 """VLM SFT, action SFT and post-training: one loss, whose terms follow from the targets that a batch holds."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -75,6 +76,8 @@ class PostTrainConfig(ImaginingConfig):
     labels: LabelConfig = LabelConfig()
     """For sources with `retarget` and no wrist poses."""
     lora_tokens: bool = False
+    reuse: PositiveFloat | None = None
+    """Thins the windows until each is drawn this often, since a frozen tower pays for every distinct frame."""
 
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -208,7 +211,9 @@ class PostTrain(ExpertStage[PostTrainConfig]):
             return []
         wanted = {"actions": True, "future": self.has_video, "wrists": self.config.cod}
         targets = {target for target in wanted if wanted[target]}
-        mixture = self.own_data.mixture(targets, self.seed, split, load_future=self.has_video)
+        samples, reuse = self.config.steps * self.config.batch, self.config.reuse
+        thin_to = math.ceil(samples / reuse) if reuse and split == "train" else None
+        mixture = self.own_data.mixture(targets, self.seed, split, self.has_video, thin_to)
         return self._stream(mixture, split, targets, self.seed, imagine_actions=False)
 
     def choose_parameters(self) -> dict[str, ParameterGroup]:

@@ -54,10 +54,17 @@ class Corpus:
         seed: int,
         split: Split = "train",
         load_future: bool = True,
+        thin_to: int | None = None,
         **changes: object,
     ) -> Mixture:
         """Returns the `Mixture` of these sources, with `changes` made to its settings."""
         config = self.config.model_copy(update=changes)
         return Mixture(
-            self.sources, config, seed=seed, needs=set(needs), split=split, load_future=load_future
+            self.sources,
+            config,
+            seed=seed,
+            needs=set(needs),
+            split=split,
+            load_future=load_future,
+            thin_to=thin_to,
         )

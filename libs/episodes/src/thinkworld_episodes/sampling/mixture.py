@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 # After this many undecodable windows in a row, the fault is not a few frames but the disk or the files.
 MAX_REPLACEMENTS = 32
 NEIGHBOURS = 4
+MAX_GAP = 0.15
+"""Seconds. Thinning never leaves more between two windows, so it drops only near copies of those that it keeps."""
 
 
 class Mixture:
@@ -32,6 +34,7 @@ class Mixture:
         needs: Targets, such as `{"actions"}`. A window is drawn if it feeds any of them.
         split: "train" or "validation".
         load_future: Whether to decode future frames.
+        thin_to: Draws from only about this many windows, evenly spread in time, and at most `MAX_GAP` apart.
     """
 
     def __init__(
@@ -43,6 +46,7 @@ class Mixture:
         needs: Collection[str],
         split: Split = "train",
         load_future: bool = True,
+        thin_to: int | None = None,
     ) -> None:
         if unknown := set(needs) - set(TARGETS):
             raise InputError(f"{min(unknown)!r} is not a target; choose from {', '.join(TARGETS)}.")
@@ -57,7 +61,12 @@ class Mixture:
         """Each one's share of the samples."""
         self._windows = [windows[source] for source in self.sources]
         self.windows = sum(map(len, self._windows))
-        """How many different samples there are."""
+        """How many different samples there are, before any thinning."""
+        self._counts = [
+            _thinned(source, len(windows[source]), thin_to and thin_to * weight)
+            for source, weight in zip(self.sources, self.weights, strict=True)
+        ]
+        self.drawn_windows = sum(self._counts)
         self._turns = Interleaving(self.weights, seed)
         worthwhile = config.history_frames and not config.frame_cache_mb
         self._group = 1 if split == "validation" else config.neighbours or (NEIGHBOURS if worthwhile else 1)
@@ -125,8 +134,17 @@ class Mixture:
         source, turn = self.sources[index], groups_before * self._group + member
         # Questions share no frames, so they gain nothing from being neighbours.
         size = 1 if "answer" in source.targets else self._group
-        count, key = len(self._windows[index]), scramble(self._seed, index)
-        return index, shuffled_in_groups(turn, count, key, size, source.embodiment.steps)
+        count, whole, key = self._counts[index], len(self._windows[index]), scramble(self._seed, index)
+        stride = max(1, source.embodiment.steps * count // whole)
+        return index, shuffled_in_groups(turn, count, key, size, stride) * whole // count
+
+
+def _thinned(source: Source, windows: int, wanted: float | None) -> int:
+    """How many of a source's windows are drawn from. No question is a near copy of the next."""
+    if wanted is None or "answer" in source.targets:
+        return windows
+    longest_step = max(1, math.floor(round(MAX_GAP * source.embodiment.fps, 3)))
+    return min(windows, math.ceil(max(wanted, windows / longest_step)))
 
 
 def _weights(windows: Mapping[Source, Windows], config: MixtureConfig) -> dict[Source, float]:

@@ -15,6 +15,7 @@ from thinkworld_policy.backbones.base import LlamaStyleBackbone
 from thinkworld_policy.backbones.chat import ChatFormat
 from thinkworld_policy.backbones.dino_tower import DinoTower, VisionConfig
 from thinkworld_policy.backbones.pretrained import WEIGHTS, load_config_fields, load_weights, published_form
+from thinkworld_policy.processing.batch import Prompts
 from thinkworld_policy.processing.prompt import Grid, Piece, VisionInput
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
@@ -109,6 +110,11 @@ class DinoVLM(LlamaStyleBackbone):
             torch.zeros(config.body_directions, tower.width), persistent=config.body_directions > 0
         )
         """Orthonormal rows that are erased from each patch's features. They are zero until `erase_bodies`."""
+        self.unused_words: Tensor | None
+        """Bool `[text tokens]`: those that no instruction of the first training has. `instructed` leaves them out."""
+        self.register_buffer("unused_words", None)
+        self.color_changes: Tensor | None = None
+        """`[changes, tokens, features]`, from `measure_color_changes`. They serve training alone, and are not saved."""
 
     @property
     def awaits_body_directions(self) -> bool:
@@ -128,13 +134,22 @@ class DinoVLM(LlamaStyleBackbone):
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         if pixels.shape[1] == 1:
-            tokens = self.views(self._features(pixels[:, 0], pooled=False))
+            tokens = self.views(self.patch_features(pixels[:, 0], pooled=False))
         else:
-            pairs = self._features(pixels.flatten(0, 1), pooled=True).unflatten(0, (-1, 2))
+            pairs = self.patch_features(pixels.flatten(0, 1), pooled=True).unflatten(0, (-1, 2))
             tokens = self.history(pairs.transpose(1, 2).flatten(2))
         return tokens.flatten(0, 1)[None]
 
-    def _features(self, frames: Tensor, *, pooled: bool) -> Tensor:
+    def features(self, prompts: Prompts) -> Tensor:
+        features, noise, changes = super().features(prompts), prompts.color_noise, self.color_changes
+        if noise is None or changes is None:
+            return features
+        # The projector is linear, so the noise can follow it, where prompts no longer share an image's tokens.
+        own = changes.flatten(0, 1).index_select(0, noise.changes * changes.shape[1] + noise.tokens)
+        return features + self.views.linear(own * noise.gains[:, None])
+
+    def patch_features(self, frames: Tensor, *, pooled: bool) -> Tensor:
+        """What `DinoTower` gives, without the `body_directions`."""
         features, erased = self.tower(frames, pooled=pooled), self.body_directions
         if not len(erased):
             return features
@@ -165,6 +180,8 @@ class DinoVLM(LlamaStyleBackbone):
         # Words lie between a prompt's views and its end. What follows the end is padding.
         place = torch.arange(1, len(ids) + 1, device=ids.device)
         is_word = (control < 0) & ((place * is_view).cummax(0).values > (place * is_end).cummax(0).values)
+        if self.unused_words is not None:
+            is_word &= ~self.unused_words[ids * is_word]
         prompt = is_end.cumsum(0) - is_end.long()
         counts = torch.zeros_like(ids).index_add_(0, prompt, is_word.long()).clamp(min=1)
         sums = torch.zeros_like(embeddings).index_add_(0, prompt, embeddings * is_word[:, None])
@@ -216,5 +233,6 @@ class DinoVLM(LlamaStyleBackbone):
         with torch.random.fork_rng(devices=[]):  # Opening a checkpoint must not use up the caller's seed.
             backbone = cls(Qwen3ForCausalLM(Qwen3Config(**fields["decoder"])), tower, fields["state_marks"])
         if weights:
+            backbone.unused_words = tensors.get("unused_words")
             backbone.load_state_dict(tensors | dino.state_dict(prefix=_TOWER))
         return backbone.to(dtype)

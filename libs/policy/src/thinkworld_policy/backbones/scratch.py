@@ -53,14 +53,32 @@ def scratch_tokenizer(
     config: ScratchConfig, instructions: Iterable[str], embodiments: Iterable[Embodiment], history_frames: int
 ) -> Tokenizer:
     """Fits a text tokenizer to the instructions, in which each fixed phrase of the prompt is one token."""
+    controls = dino_vlm.CONTROL_TOKENS if config.vision else qwen3_vl.CONTROL_TOKENS
+    phrases = _phrases(embodiments, history_frames)
+    return fit_text_tokenizer(_as_prompted(instructions), phrases, controls, config.text_tokens)
+
+
+def unused_words(
+    tokenizer: Tokenizer, instructions: Iterable[str], embodiments: Iterable[Embodiment], history_frames: int
+) -> Tensor:
+    """Marks the tokens that neither an instruction nor a fixed phrase has. Their embeddings will stay random."""
+    texts = [*set(_as_prompted(instructions)), *_phrases(embodiments, history_frames)]
+    unused = torch.ones(tokenizer.get_vocab_size(), dtype=torch.bool)
+    unused[[token for encoding in tokenizer.encode_batch(texts) for token in encoding.ids]] = False
+    return unused
+
+
+def _as_prompted(instructions: Iterable[str]) -> list[str]:
+    return [f" {instruction.lower()}" for instruction in instructions]
+
+
+def _phrases(embodiments: Iterable[Embodiment], history_frames: int) -> list[str]:
     phrases = {"user\n", "assistant\n"}
     for embodiment in embodiments:
         phrases |= fixed_phrases(embodiment, history_frames)
         pairs = [(first, first + apart) for first in range(0, history_frames, 2) for apart in (0, 1)]
         phrases |= {qwen3_vl.time_stamp(*pair, embodiment.history_rate) for pair in pairs}
-    texts = [f" {instruction.lower()}" for instruction in instructions]
-    controls = dino_vlm.CONTROL_TOKENS if config.vision else qwen3_vl.CONTROL_TOKENS
-    return fit_text_tokenizer(texts, sorted(phrases), controls, config.text_tokens)
+    return sorted(phrases)
 
 
 def scratch_backbone(config: ScratchConfig, tokenizer: Tokenizer, *, weights: bool = True) -> Backbone:

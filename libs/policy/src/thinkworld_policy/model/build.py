@@ -14,8 +14,15 @@ from thinkworld_episodes import Embodiment, InputError, Statistics
 from thinkworld_episodes.plugins import Reference
 from thinkworld_policy.backbones import backbone_class, open_backbone
 from thinkworld_policy.backbones.base import Backbone
+from thinkworld_policy.backbones.dino_vlm import DinoVLM
 from thinkworld_policy.backbones.pretrained import load_tokenizer
-from thinkworld_policy.backbones.scratch import ScratchConfig, scratch_backbone, scratch_tokenizer, waves
+from thinkworld_policy.backbones.scratch import (
+    ScratchConfig,
+    scratch_backbone,
+    scratch_tokenizer,
+    unused_words,
+    waves,
+)
 from thinkworld_policy.checkpoint.folders import require_hub
 from thinkworld_policy.checkpoint.manifest import Manifest
 from thinkworld_policy.model.vla import ThinkWorld
@@ -95,9 +102,11 @@ def _build(
     weights: bool,
 ) -> ThinkWorld:
     if isinstance(config.backbone, ScratchConfig):
-        frames = config.prompt.history_frames
-        tokenizer = scratch_tokenizer(config.backbone, instructions, embodiments.values(), frames)
+        texts = list(instructions), embodiments.values(), config.prompt.history_frames
+        tokenizer = scratch_tokenizer(config.backbone, *texts)
         backbone: Backbone = scratch_backbone(config.backbone, tokenizer, weights=weights)
+        if isinstance(backbone, DinoVLM) and backbone.tower.config.instructed and texts[0]:
+            backbone.unused_words = unused_words(tokenizer, *texts)
     else:
         kind = None if config.backbone_class is None else backbone_class(config.backbone_class)
         backbone = open_backbone(config.backbone, kind, weights=weights and not config.random_weights)

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from thinkworld_episodes import Image
 
+COLOR_CHANGES = 256
+"""How many recoloured views `color_noise` draws from."""
+
 
 def turn_hue(frames: Tensor, turns: float) -> Tensor:
     """torchvision's `adjust_hue` for uint8, without the trip through HSV that would be most of the augmentation."""
@@ -80,6 +83,9 @@ class AugmentationConfig(BaseModel):
     """The share of samples without their history. It trains the mode in which unmarked episodes are served."""
     patch_dropout: float = Field(0.0, ge=0, lt=1)
     """The share of each image's visual tokens that is left out of the prompt, rounded down."""
+    color_noise: float = Field(0.0, ge=0, le=10)
+    """Adds to a view's frozen DINO features what recolouring did to another view's, times a number between minus and
+    plus this. It takes effect after `measure_color_changes`."""
     images: bool = True
     """False leaves the images as they are, whatever the values below."""
     crop_area: float = Field(0.95, gt=0, le=1)

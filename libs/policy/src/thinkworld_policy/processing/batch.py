@@ -1,7 +1,7 @@
 """Examples, and the tensors that a batch of them becomes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -74,6 +74,15 @@ class Example:
 
 
 @dataclass(frozen=True)
+class ColorNoise:
+    """For each visual token of a batch: the colour change that it gets, the token within that, and the gain."""
+
+    changes: Tensor
+    tokens: Tensor
+    gains: Tensor
+
+
+@dataclass(frozen=True)
 class Prompts:
     """A batch of prompts, padded on the right."""
 
@@ -90,6 +99,7 @@ class Prompts:
     """For each visual token of the prompts, its index among the batch's real tokens."""
     used: Tensor | None = None
     """For each of `slots`, the index of its token among those of `pixels`. None if each is used once, in order."""
+    color_noise: ColorNoise | None = None
 
 
 @dataclass(frozen=True)
@@ -172,7 +182,8 @@ def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]
     for prompt, images in zip(prompts, pixels, strict=True):
         for index, (image, span) in enumerate(zip(images, prompt.spans, strict=True)):
             kept = prompt.kept[index] if prompt.kept else np.ones(len(span), bool)
-            groups[image.shape].add(image, offset + span.start, kept)
+            noise = prompt.color_noise[index] if prompt.color_noise else (0, 0.0)
+            groups[image.shape].add(image, offset + span.start, kept, noise)
         offset += len(prompt.ids)
     all_slots, all_used, offset = [], [], 0
     for group in groups.values():
@@ -184,14 +195,27 @@ def collate_prompts(prompts: Sequence[Prompt], pixels: Sequence[Sequence[Tensor]
     stacked = tuple(torch.stack(group.images) for group in groups.values())
     slots, used = np.concatenate(all_slots), np.concatenate(all_used)
     selection = None if np.array_equal(used, np.arange(offset)) else torch.from_numpy(used)
-    return Prompts(ids, positions, mask, Packing.of(mask), stacked, torch.from_numpy(slots), selection)
+    color_noise = _color_noise(groups.values()) if any(prompt.color_noise for prompt in prompts) else None
+    return Prompts(
+        ids, positions, mask, Packing.of(mask), stacked, torch.from_numpy(slots), selection, color_noise
+    )
+
+
+def _color_noise(groups: Iterable["_ImageGroup"]) -> ColorNoise:
+    parts = []
+    for group in groups:
+        uses, tokens = np.nonzero(group.kept)
+        changes, gains = np.array(group.noise)[uses].T
+        # A history has other tokens than a view, and no gain.
+        parts.append((changes.astype(np.int64), tokens * (gains != 0), gains.astype(np.float32)))
+    return ColorNoise(*(torch.from_numpy(np.concatenate(column)) for column in zip(*parts, strict=True)))
 
 
 class _ImageGroup:
     """The images of one shape. Neighbouring samples share most of their history, which the tower need see only once.
 
-    `numbers`, `starts` and `kept` have an entry for each use: which of the distinct `images` it is, where its tokens
-    start among the batch's, and which of them are left after patch dropout.
+    `numbers`, `starts`, `kept` and `noise` have an entry for each use: which of the distinct `images` it is, where its
+    tokens start among the batch's, which of them are left after patch dropout, and its colour noise.
     """
 
     def __init__(self) -> None:
@@ -199,9 +223,10 @@ class _ImageGroup:
         self.numbers: list[int] = []
         self.starts: list[int] = []
         self.kept: list[NDArray[np.bool_]] = []
+        self.noise: list[tuple[int, float]] = []
         self._by_sample: dict[bytes, int] = {}
 
-    def add(self, image: Tensor, start: int, kept: NDArray[np.bool_]) -> None:
+    def add(self, image: Tensor, start: int, kept: NDArray[np.bool_], noise: tuple[int, float]) -> None:
         # A few of the pixels find the one candidate, at a fraction of the cost of hashing them all.
         array = image.numpy()
         sample = array[:, 1, ::8, ::8].tobytes()
@@ -212,6 +237,7 @@ class _ImageGroup:
         self.numbers.append(number)
         self.starts.append(start)
         self.kept.append(kept)
+        self.noise.append(noise)
 
 
 def collate_turns(turns: Sequence[Turn]) -> Turns:

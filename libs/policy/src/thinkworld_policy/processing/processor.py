@@ -136,6 +136,8 @@ class Processor:
         self._within_limit(prompt, len(turn.ids))
         if augmentation and augmentation.patch_dropout:
             prompt = prompt.drop_patches(augmentation.patch_dropout, rng)
+        if augmentation and augmentation.color_noise:
+            prompt = prompt.with_color_noise(augmentation.color_noise, rng)
         pixels = tuple(
             image.pixels(distortion) if distortion else image.remembered_pixels() for image in prompt.images
         )

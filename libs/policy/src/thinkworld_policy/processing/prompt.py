@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from zlib import crc32
 
@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from thinkworld_episodes import Image
 from thinkworld_episodes.media.frame_cache import FrameCache
-from thinkworld_policy.processing.augmentation import Augmentation
+from thinkworld_policy.processing.augmentation import COLOR_CHANGES, Augmentation
 from thinkworld_policy.processing.vocabulary import Vocabulary
 
 _RESIZED: dict[tuple[int, tuple[int, int]], Tensor] = {}
@@ -97,6 +97,14 @@ class Prompt:
     """Where in `ids` each image's tokens lie."""
     kept: tuple[NDArray[np.bool_], ...] | None = None
     """After `drop_patches`, a mask for each image of which of its visual tokens are left."""
+    color_noise: tuple[tuple[int, float], ...] | None = None
+    """After `with_color_noise`, which of the colour changes each image gets, and how strongly."""
+
+    def with_color_noise(self, strength: float, rng: np.random.Generator) -> "Prompt":
+        """Draws a colour change for each current view. The history, whose tokens are pooled, gets none."""
+        changes = rng.integers(COLOR_CHANGES, size=len(self.images)).tolist()
+        gains = [rng.uniform(-strength, strength) * (len(image.frames) == 1) for image in self.images]
+        return replace(self, color_noise=tuple(zip(changes, gains, strict=True)))
 
     def drop_patches(self, share: float, rng: np.random.Generator) -> "Prompt":
         """Removes this share of each image's tokens, rounded down, at random. The others keep their positions."""
@@ -109,7 +117,9 @@ class Prompt:
             spans.append(range(span.start - dropped, span.stop - dropped - count))
             dropped += count
         kept = tuple(keep[span.start : span.stop] for span in self.spans)
-        return Prompt(self.ids[keep], self.positions[:, keep], self.images, tuple(spans), kept)
+        return replace(
+            self, ids=self.ids[keep], positions=self.positions[:, keep], spans=tuple(spans), kept=kept
+        )
 
 
 def lay_out(pieces: Iterable[Piece], vocabulary: Vocabulary) -> Prompt:
