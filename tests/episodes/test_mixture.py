@@ -87,13 +87,13 @@ def test_only_windows_with_a_needed_target_are_drawn_once_a_pass(roots):
 
 
 @quick
-@given(st.integers(1, 400), st.sampled_from([1, 4]))
-def test_thinning_keeps_evenly_spread_windows_at_most_three_frames_apart_at_20_hz(roots, wanted, neighbours):
+@given(st.floats(0, 1.5), st.sampled_from([1, 4]))
+def test_thinning_keeps_evenly_spread_windows_at_most_three_frames_apart_at_20_hz(roots, share, neighbours):
     sources, config = [open_source(roots["simulated"])], WHOLE.model_copy(update={"neighbours": neighbours})
     whole = Mixture(sources, config, seed=0, needs={"actions"})
-    thinned = Mixture(sources, config, seed=0, needs={"actions"}, thin_to=wanted)
+    thinned = Mixture(sources, config, seed=0, needs={"actions"}, share=share)
     everything, count = sorted(places(whole, whole.windows)), thinned.drawn_windows
-    assert count == min(whole.windows, max(wanted, -(-whole.windows // 3)))
+    assert count == min(whole.windows, np.ceil(max(share * whole.windows, whole.windows / 3)))
     gaps = np.diff(sorted(map(everything.index, places(thinned, count))))
     assert gaps.min() >= max(1, gaps.max() - 1) and gaps.max() <= 3
     assert set(places(thinned, 3 * count)) == set(places(thinned, count))
@@ -101,7 +101,7 @@ def test_thinning_keeps_evenly_spread_windows_at_most_three_frames_apart_at_20_h
 
 def test_a_slow_source_is_never_thinned(make, tmp_path):
     mixture = Mixture(
-        [open_source(make.lerobot(tmp_path / "slow", fps=5))], WHOLE, seed=0, needs=ALL, thin_to=1
+        [open_source(make.lerobot(tmp_path / "slow", fps=5))], WHOLE, seed=0, needs=ALL, share=0.1
     )
     assert mixture.drawn_windows == mixture.windows > 1
 

@@ -1,12 +1,11 @@
 """VLM SFT, action SFT and post-training: one loss, whose terms follow from the targets that a batch holds."""
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from future_imagination import LossConfig
 from thinkworld_episodes import Embodiment, InputError, Mixture
@@ -76,8 +75,8 @@ class PostTrainConfig(ImaginingConfig):
     labels: LabelConfig = LabelConfig()
     """For sources with `retarget` and no wrist poses."""
     lora_tokens: bool = False
-    reuse: PositiveFloat | None = None
-    """Thins the windows until each is drawn this often, since a frozen tower pays for every distinct frame."""
+    thin_below: PositiveInt = 1
+    """With fewer steps, the windows are thinned in proportion, since a frozen tower pays for each distinct frame."""
 
 
 Config = TypeVar("Config", bound=SupervisedConfig)
@@ -211,9 +210,8 @@ class PostTrain(ExpertStage[PostTrainConfig]):
             return []
         wanted = {"actions": True, "future": self.has_video, "wrists": self.config.cod}
         targets = {target for target in wanted if wanted[target]}
-        samples, reuse = self.config.steps * self.config.batch, self.config.reuse
-        thin_to = math.ceil(samples / reuse) if reuse and split == "train" else None
-        mixture = self.own_data.mixture(targets, self.seed, split, self.has_video, thin_to)
+        share = self.config.steps / self.config.thin_below if split == "train" else 1
+        mixture = self.own_data.mixture(targets, self.seed, split, self.has_video, share)
         return self._stream(mixture, split, targets, self.seed, imagine_actions=False)
 
     def choose_parameters(self) -> dict[str, ParameterGroup]:

@@ -54,7 +54,7 @@ class Corpus:
         seed: int,
         split: Split = "train",
         load_future: bool = True,
-        thin_to: int | None = None,
+        share: float = 1,
         **changes: object,
     ) -> Mixture:
         """Returns the `Mixture` of these sources, with `changes` made to its settings."""
@@ -66,5 +66,5 @@ class Corpus:
             needs=set(needs),
             split=split,
             load_future=load_future,
-            thin_to=thin_to,
+            share=share,
         )

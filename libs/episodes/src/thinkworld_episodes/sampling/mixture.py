@@ -34,7 +34,7 @@ class Mixture:
         needs: Targets, such as `{"actions"}`. A window is drawn if it feeds any of them.
         split: "train" or "validation".
         load_future: Whether to decode future frames.
-        thin_to: Draws from only about this many windows, evenly spread in time, and at most `MAX_GAP` apart.
+        share: Thins each source to this share of its windows, evenly spread, and at most `MAX_GAP` apart.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Mixture:
         needs: Collection[str],
         split: Split = "train",
         load_future: bool = True,
-        thin_to: int | None = None,
+        share: float = 1,
     ) -> None:
         if unknown := set(needs) - set(TARGETS):
             raise InputError(f"{min(unknown)!r} is not a target; choose from {', '.join(TARGETS)}.")
@@ -62,10 +62,7 @@ class Mixture:
         self._windows = [windows[source] for source in self.sources]
         self.windows = sum(map(len, self._windows))
         """How many different samples there are, before any thinning."""
-        self._counts = [
-            _thinned(source, len(windows[source]), thin_to and thin_to * weight)
-            for source, weight in zip(self.sources, self.weights, strict=True)
-        ]
+        self._counts = [_thinned(source, len(windows[source]), share) for source in self.sources]
         self.drawn_windows = sum(self._counts)
         self._turns = Interleaving(self.weights, seed)
         worthwhile = config.history_frames and not config.frame_cache_mb
@@ -139,12 +136,12 @@ class Mixture:
         return index, shuffled_in_groups(turn, count, key, size, stride) * whole // count
 
 
-def _thinned(source: Source, windows: int, wanted: float | None) -> int:
+def _thinned(source: Source, windows: int, share: float) -> int:
     """How many of a source's windows are drawn from. No question is a near copy of the next."""
-    if wanted is None or "answer" in source.targets:
+    if share >= 1 or "answer" in source.targets:
         return windows
     longest_step = max(1, math.floor(round(MAX_GAP * source.embodiment.fps, 3)))
-    return min(windows, math.ceil(max(wanted, windows / longest_step)))
+    return math.ceil(max(windows * share, windows / longest_step))
 
 
 def _weights(windows: Mapping[Source, Windows], config: MixtureConfig) -> dict[Source, float]:
