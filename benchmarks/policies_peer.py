@@ -8,8 +8,8 @@ import os
 import runpy
 import sys
 import time
-from importlib.metadata import version
 from functools import cached_property
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean

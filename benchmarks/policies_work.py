@@ -29,7 +29,7 @@ from thinkworld_evaluation import RunFolder, console, evaluate_open_loop
 from thinkworld_evaluation.open_loop.replay import plan_stretches
 from thinkworld_policy import Policy
 from thinkworld_policy.command import as_command
-from thinkworld_policy.model.vla import has_bf16
+from thinkworld_policy.model.precision import has_bf16
 from thinkworld_simulation import record_sources, run_benchmark
 from thinkworld_trainer import load_recipe
 from thinkworld_trainer.engine import muon

@@ -86,7 +86,7 @@ def test_only_windows_with_a_needed_target_are_drawn_once_a_pass(roots):
         Mixture([source], WHOLE, seed=1, needs={"action"})
 
 
-@quick
+@settings(quick, max_examples=20)
 @given(st.floats(0, 1.5), st.sampled_from([1, 4]))
 def test_thinning_keeps_evenly_spread_windows_at_most_three_frames_apart_at_20_hz(roots, share, neighbours):
     sources, config = [open_source(roots["simulated"])], WHOLE.model_copy(update={"neighbours": neighbours})

@@ -18,7 +18,7 @@ from thinkworld_policy import save_model
 from thinkworld_policy.bodies import erase_bodies
 from thinkworld_policy.colors import measure_color_changes
 from thinkworld_policy.command import tune_for_training
-from thinkworld_policy.model.vla import has_bf16
+from thinkworld_policy.model.precision import has_bf16
 from thinkworld_simulation import record_sources
 from thinkworld_trainer import engine, resuming
 from thinkworld_trainer.labels import labelled_data

@@ -7,7 +7,7 @@ import torch
 
 from thinkworld_episodes import InputError
 from thinkworld_policy import ThinkWorld
-from thinkworld_policy.model.vla import bf16_pays, has_bf16
+from thinkworld_policy.model.precision import bf16_pays, has_bf16
 
 
 @dataclass(frozen=True)

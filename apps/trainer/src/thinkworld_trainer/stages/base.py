@@ -15,7 +15,7 @@ from thinkworld_episodes.sampling.corpus import Corpus
 from thinkworld_policy import AugmentationConfig, Manifest, ThinkWorld, save_model
 from thinkworld_policy.checkpoint.records import StageRecord
 from thinkworld_policy.model.memory import fit_to_memory
-from thinkworld_policy.model.vla import bf16_pays
+from thinkworld_policy.model.precision import bf16_pays
 from thinkworld_policy.processing.loading import BatchMaker, StepBatches, Stream
 from thinkworld_trainer.engine import LoopConfig, Machine, MicroBatchLoss, ParameterGroup, Split
 

@@ -22,7 +22,7 @@ from thinkworld_evaluation.run_data import RunData
 from thinkworld_evaluation.runs import RunFolder
 from thinkworld_policy.checkpoint.folders import locate, require_hub
 from thinkworld_policy.checkpoint.storage import load_manifest
-from thinkworld_policy.model.vla import has_bf16
+from thinkworld_policy.model.precision import has_bf16
 
 _FEATURE_CACHE_MB = 256
 

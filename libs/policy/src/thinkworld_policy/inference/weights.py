@@ -9,7 +9,8 @@ from torch import nn
 
 from action_expert.packing import pack_all_linears
 from thinkworld_episodes import InputError
-from thinkworld_policy.model.vla import ThinkWorld, has_bf16
+from thinkworld_policy.model.precision import has_bf16
+from thinkworld_policy.model.vla import ThinkWorld
 
 Precision = Literal["auto", "bf16", "fp32", "int8", "fp8"]
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
