@@ -179,7 +179,7 @@ class ActionSft(ExpertStage[ActionSftConfig]):
     def streams(self, split: Split) -> list[Stream]:
         max_fps = min(filter(None, (self.config.max_fps, self.data.config.max_fps)), default=None)
 
-        def phase(steps: range, seed: int, **changes: object) -> list[Stream]:
+        def phase(steps: range, seed: int, **changes: Any) -> list[Stream]:
             mixture = self.own_data.mixture(
                 {"actions"}, seed, split, load_future=False, max_fps=max_fps, **changes
             )
